@@ -109,6 +109,12 @@ def timing_with_the_default_reduction(step, warmup, repeats, clock):
     return reduced(warm_times(step, warmup, repeats, clock), dist.ReduceOp.SUM).median().item()
 
 
+@wrong("time_step", "gradients turned off")
+def timing_as_if_for_inference(step, warmup, repeats, clock):
+    with torch.no_grad():
+        return reduced(warm_times(step, warmup, repeats, clock)).median().item()
+
+
 def throughputs(runs):
     return {size: size * batch / seconds for size, (batch, seconds) in runs.items()}
 
@@ -205,6 +211,12 @@ def fit_with_the_slope_as_bandwidth(sizes, seconds, world_size):
     return latency, 1 / bandwidth
 
 
+@wrong("fit_link", "each message for the whole tensor")
+def fit_without_chunks(sizes, seconds, world_size):
+    latency, bandwidth = link(*line(sizes, seconds), world_size)
+    return latency, bandwidth * world_size
+
+
 def transfers(buckets, world_size, latency, bandwidth):
     return [2 * (world_size - 1) * (latency + size / world_size / bandwidth) for size in buckets]
 
@@ -258,6 +270,16 @@ def prediction_by_count(buckets, backward, rest, *ring):
 @wrong("predict_step", "`rest` is left out")
 def prediction_of_backward_only(buckets, backward, rest, *ring):
     return link_is_done(ready_times(buckets, backward), transfers(buckets, *ring))
+
+
+@wrong("predict_step", "counted twice")
+def prediction_with_backward_on_top(buckets, backward, rest, *ring):
+    return backward + prediction_by_longest_path(buckets, backward, rest, *ring)
+
+
+@wrong("predict_step", "reverses `buckets`")
+def prediction_from_the_last_bucket(buckets, backward, rest, *ring):
+    return prediction_by_longest_path(buckets[::-1], backward, rest, *ring)
 
 
 def started(tensor, op=dist.ReduceOp.SUM):
@@ -322,6 +344,12 @@ def hook_that_returns_a_list(state, bucket):
     return started(bucket.buffer().bfloat16() / dist.get_world_size())
 
 
+@wrong("bf16_hook", "gave to `then` raises an error")
+def hook_that_divides_the_list(state, bucket):
+    future = started(bucket.buffer().bfloat16())
+    return future.then(lambda done: done.value() / dist.get_world_size())
+
+
 def by_cost(costs):
     return np.argsort(costs).tolist()
 
@@ -348,7 +376,7 @@ def batches_as_they_come(costs):
     return dealt(list(range(len(costs))))
 
 
-@wrong("balanced_batches", "One rank gets all the dear batches")
+@wrong("balanced_batches", "One rank gets all the costly batches")
 def batches_in_blocks(costs):
     return np.split(np.argsort(costs), dist.get_world_size())[dist.get_rank()].tolist()
 
@@ -363,6 +391,16 @@ def batches_shuffled_by_each_rank(costs):
 @wrong("balanced_batches", "costs, not indices")
 def batches_as_costs(costs):
     return dealt(sorted(costs))
+
+
+@wrong("balanced_batches", "tell them apart")
+def batches_looked_up_by_cost(costs):
+    return [costs.index(cost) for cost in dealt(sorted(costs))]
+
+
+@wrong("balanced_batches", "when some batches cost the same")
+def batches_with_repeats_left_to_the_end(costs):
+    return dealt(sorted(range(len(costs)), key=lambda i: (costs[:i].count(costs[i]), costs[i])))
 
 
 @wrong("balanced_batches", "exactly once")

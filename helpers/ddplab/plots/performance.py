@@ -30,6 +30,7 @@ def draw_link(
     _logarithmic_x(axes, "B")
     _logarithmic_y(axes)
     _finish(axes, "One all-reduce", "size of the tensor", "milliseconds")
+    _legend_beside(axes)
     plt.show()
 
 
@@ -44,6 +45,7 @@ def draw_steps(measured: Mapping[int, float], predicted: Mapping[int, float], al
     axes.set_xticks(places, map(str, counts))
     axes.set_ylim(0, 1150 * max(*measured.values(), *predicted.values(), alone))
     _finish(axes, "One training step", "buckets", "milliseconds")
+    _legend_beside(axes)
     plt.show()
 
 
@@ -63,6 +65,7 @@ def draw_forecast(
     _logarithmic_y(times)
     _finish(times, "Time of a step", "bandwidth", "milliseconds")
     _finish(gains, f"Speed-up over {baseline_name}", "bandwidth", "times as fast")
+    times.legend(frameon=False, fontsize=9)
     figure.suptitle("A prediction, not a measurement", fontsize=12, color=INK)
     plt.show()
 
@@ -88,5 +91,8 @@ def _finish(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set(xlabel=x, ylabel=y)
     axes.tick_params(labelsize=8.5)
     axes.spines[["top", "right"]].set_visible(False)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize=9)
+
+
+def _legend_beside(axes: Axes) -> None:
+    # Inside the axes, the legend's dots would pass for measurements.
+    axes.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))

@@ -100,6 +100,12 @@ def _explain(error: LaunchError) -> Wrong | None:
             "A collective's own future holds a list, and the future from `then` holds whatever "
             "its function returns.",
         )
+    if cause := text.partition("error when running the callback: ")[2]:
+        return Wrong(
+            "the function that you gave to `then` raises an error.",
+            cause.splitlines()[0],
+            "That function is called with a future, and a collective's future holds a list.",
+        )
     return None
 
 

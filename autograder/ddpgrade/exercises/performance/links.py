@@ -116,6 +116,12 @@ def _judge_exact(ring: Ring, latency: float, bandwidth: float) -> None:
             *seen,
             "How much of the tensor goes over a link in one round, and in all rounds?",
         )
+    if near(bandwidth, ring.bandwidth * ring.world_size):
+        raise Wrong(
+            "the bandwidth takes each message for the whole tensor.",
+            *seen,
+            "How much of the tensor does a rank send in one round?",
+        )
     raise Wrong("the bandwidth is off, even without noise.", *seen)
 
 

@@ -1,7 +1,7 @@
 """Predicting a step, on cases that are built so that their critical path is known."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -92,13 +92,18 @@ def _judge(case: Case, got: float) -> None:
         return
     compute, link, count = case.rest + case.backward, sum(case.transfers), len(case.buckets)
     evenly = [case.backward * (i + 1) / count + sum(case.transfers[i:]) for i in range(count)]
+    flipped = replace(case, buckets=case.buckets[::-1])
     slips = {
         "`rest` is left out.": wanted - case.rest,
+        "backward is counted twice.": wanted + case.backward,
         "nothing overlaps: the link waits for the end of backward.": compute + link,
         "a bucket is sent before its gradients exist.": case.rest + max(case.backward, link),
         "buckets don't wait for the link to be free.": case.path(count - 1),
         "the link never rests, even when no bucket is ready.": case.path(0),
         "small buckets take as long to compute as large ones.": case.rest + max(evenly),
+        "it reverses `buckets`, which is already in backward's order.": max(
+            map(flipped.path, range(count))
+        ),
     }
     raise Wrong(
         next((m for m, value in slips.items() if close(got, value)), "the prediction is off."),

@@ -24,12 +24,18 @@ def _costs(trial: Trial, steps: int) -> list[int]:
     return (count + 100 + torch.randperm(20 * count, generator=trial.generator)[:count]).tolist()
 
 
+def _tied_costs(trial: Trial, steps: int) -> list[int]:
+    """Each cost fills exactly one step, so in the shortest epoch no rank ever waits."""
+    costs = torch.tensor(_costs(trial, steps)[:steps]).repeat(trial.world_size)
+    return costs[torch.randperm(len(costs), generator=trial.generator)].tolist()
+
+
 @exercise(
     "balanced_batches",
     LESSON,
     hints=[
-        "A step costs as much as its dearest batch, so the other batches in it ride for free. "
-        "Which ones would you send along with the dearest of all?",
+        "A step costs as much as its costliest batch, so the other batches in it ride for free. "
+        "Which ones would you send along with the costliest of all?",
         "Batches of similar cost belong in the same step, on different ranks. Every rank has all "
         "the costs, so each can work out the same order alone.",
         "Sort the indices by cost, with sorted(range(len(costs)), key=...), and deal them out "
@@ -37,12 +43,13 @@ def _costs(trial: Trial, steps: int) -> list[int]:
     ],
 )
 def balanced_batches(trial: Trial) -> None:
-    cases = [_costs(trial, 4), _costs(trial, trial.randint(7, 11))]
+    cases = [_costs(trial, 4), _costs(trial, trial.randint(7, 11)), _tied_costs(trial, 4)]
     by_rank = trial.run(_arrange_each, cases).results
     for costs, plans in zip(cases, zip(*by_rank, strict=True), strict=True):
         require_type(plans, list, "a list of indices")
         _judge_shares(costs, plans)
-        _judge_steps([[costs[index] for index in step] for step in zip(*plans, strict=True)])
+        steps = [[costs[index] for index in step] for step in zip(*plans, strict=True)]
+        (_judge_steps if len(set(costs)) == len(costs) else _judge_tied_steps)(steps)
 
 
 def _judge_shares(costs: list[int], plans: tuple[list[Any], ...]) -> None:
@@ -62,9 +69,12 @@ def _judge_shares(costs: list[int], plans: tuple[list[Any], ...]) -> None:
         )
     for index in range(len(costs)):
         if (count := sum(plan.count(index) for plan in plans)) != 1:
+            alike = [i for i, cost in enumerate(costs) if cost == costs[index]]
+            tie = f"Batches {alike} all cost {costs[index]}. Can it tell them apart?"
             raise Wrong(
                 "every batch must be used exactly once.",
                 f"Batch {index} of {len(costs)} is used {count} times by the {len(plans)} ranks.",
+                *([tie] if len(alike) > 1 else []),
             )
 
 
@@ -79,10 +89,18 @@ def _judge_steps(steps: list[list[int]]) -> None:
             )
 
 
+def _judge_tied_steps(steps: list[list[int]]) -> None:
+    if any(min(step) < max(step) for step in steps):
+        raise Wrong(
+            "the epoch could be shorter when some batches cost the same.",
+            f"By rank, the steps have costs {steps}. No rank need wait in any of them.",
+        )
+
+
 def _pattern(steps: list[list[int]]) -> str:
     by_rank = sorted(sorted(costs) for costs in zip(*steps, strict=True))
     if all(a[-1] < b[0] for a, b in itertools.pairwise(by_rank)):
-        return " One rank gets all the dear batches."
+        return " One rank gets all the costly batches."
     in_order = list(zip(*by_rank, strict=True))
     if all(max(a) < min(b) for a, b in itertools.pairwise(in_order)):
         return " The shares are good, but the ranks go through them in different orders."

@@ -14,6 +14,7 @@ from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
+from ddplab import LaunchError
 from ddplab.trace.events import GROUP_CREATION, Call
 
 # The clock and the step leave marks in the trace: broadcasts of these sizes in a group of one.
@@ -22,6 +23,10 @@ _LINES_UP = ("barrier", "monitored_barrier", "all_reduce", "all_gather", "all_to
 _DRAWS = 500  # a few are enough, except on one rank, where some mistakes make no difference
 
 Event = int | Call  # a mark, or a call of the answer's own
+
+
+class GradientsAreOff(Exception):
+    """`step` was called where a real training step would fail."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,21 @@ def _time_scripted(answer: Callable[..., Any], script: Script) -> Any:
 
     def step() -> None:
         nonlocal now
+        if not torch.is_grad_enabled():
+            raise GradientsAreOff
         dist.broadcast(torch.zeros(_STEP), dist.get_rank(), alone)
         now += next(durations)
 
     return answer(step, script.warmup, script.repeats, clock)
+
+
+def _explain(error: LaunchError) -> Wrong | None:
+    if GradientsAreOff.__name__ not in str(error):
+        return None
+    return Wrong(
+        "it calls `step` with gradients turned off.",
+        "A training step has a backward pass, which fails under no_grad or inference_mode.",
+    )
 
 
 def _slips(script: Script) -> dict[str, float]:
@@ -105,7 +121,7 @@ def _script(trial: Trial, warmup: int, repeats: int) -> Script:
 def time_step(trial: Trial) -> None:
     for warmup, repeats in ((2, 5), (trial.randint(3, 4), 2 * trial.randint(3, 5) + 1)):
         script = _script(trial, warmup, repeats)
-        run = trial.run(_time_scripted, script)
+        run = trial.run(_time_scripted, script, explain=_explain)
         for rank, calls in enumerate(run.trace):
             _judge_method(rank, _events(calls), script)
         require_type(run.results, float, "a float", "A tensor's .item() is one.")
