@@ -1,6 +1,6 @@
 import math
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import torch
@@ -223,6 +223,13 @@ def unflatten(flat, parameters):
 class NaiveReducingCopies(Naive):
     def finish_gradient_sync(self):
         dist.all_reduce(flatten(self.trained))
+
+
+@wrong("naive_ddp", "In step 2, rank 0 made no call there")
+class NaiveUsingUpAGenerator(Naive):
+    def __init__(self, module):
+        super().__init__(module)
+        self.trained = (p for p in module.parameters() if p.requires_grad)
 
 
 @wrong("naive_ddp", "a .grad that is None")
@@ -464,6 +471,13 @@ class StartingInTheLastHook(Overlap):
                 super().start(each)
 
 
+@wrong("overlap_ddp", "all but over")
+class StartingInAnEndOfBackwardCallback(Overlap):
+    def start(self, parameter):
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: Overlap.start(self, parameter))
+
+
 @wrong("overlap_ddp", "by all_reduce alone")
 class ReducingByRingInFinish(Overlap):
     def complete(self, handle, gradient):
@@ -613,6 +627,34 @@ class BucketsAsViewsSentInTurn(Buckets):
     complete = Overlap.complete
 
 
+@right("bucket_ddp")
+class BucketsPlannedFirstParameterFirst(Buckets):
+    def __init__(self, module, cap):
+        super().__init__(module, cap)
+        plan = plan_by_sums([parameter.nbytes for parameter in self.trained], cap)
+        self.buckets = [[self.trained[index] for index in bucket] for bucket in plan]
+        self.number = {p: number for number, bucket in enumerate(self.buckets) for p in bucket}
+        self.counts = [0] * len(plan)
+
+
+@wrong("bucket_ddp", "a full bucket is held back")
+class BucketsHeldBackAfterTheFirst(Buckets):
+    def send(self, bucket):
+        if bucket is self.buckets[0]:
+            super().send(bucket)
+        if sum(self.counts) == len(self.trained):
+            for later in self.buckets[1:]:
+                super().send(later)
+
+
+@wrong("bucket_ddp", "taken for ready because it isn't None")
+class BucketsFullWhenNoGradIsNone(Buckets):
+    def start(self, parameter):
+        bucket = self.buckets[self.number[parameter]]
+        if all(p.grad is not None for p in bucket):
+            self.send(bucket)
+
+
 @wrong("bucket_ddp", "the buckets are not filled")
 class BucketForEachGradient(Buckets):
     def measure(self, parameter):
@@ -710,6 +752,23 @@ class QuietWithoutFinally(QuietBuckets):
         self.syncing = False
         yield
         self.syncing = True
+
+
+@wrong("no_sync_ddp", "swallows exceptions")
+class QuietAboutExceptionsToo(QuietBuckets):
+    @contextmanager
+    def no_sync(self):
+        self.syncing = False
+        with suppress(Exception):
+            yield
+        self.syncing = True
+
+
+@wrong("no_sync_ddp", "an attribute hides the method no_sync()")
+class QuietWithAFlagOfTheSameName(QuietBuckets):
+    def __init__(self, module):
+        super().__init__(module)
+        self.no_sync = False
 
 
 @wrong("no_sync_ddp", "the pass after no_sync() sends nothing")

@@ -45,6 +45,14 @@ def quiet_until_finish(traffic: Traffic) -> None:
         )
 
 
+def sends_in_finish(traffic: Traffic) -> None:
+    if len(traffic.task.models) > 1 and not traffic.calls("finish"):
+        raise Wrong(
+            "finish_gradient_sync() sends nothing.",
+            f"{traffic} made no call there, so it keeps its own gradients.",
+        )
+
+
 def quiet_in_no_sync(traffic: Traffic) -> None:
     if calls := traffic.calls("no_sync"):
         raise Wrong(
@@ -138,7 +146,12 @@ def sends_each_gradient_once(traffic: Traffic) -> None:
         advice = "Two layers share one weight. It is one parameter, with one gradient."
         raise Wrong("a tied weight is reduced twice.", seen, advice)
     if sent > needed:
-        advice = "Send each once, and nothing for frozen parameters. Are hooks added every step?"
+        advice = "Send each once, and nothing for frozen parameters."
+        if traffic.step > 1:
+            advice = (
+                "Are hooks added every step? Is a .grad taken for ready because it isn't None? "
+                "zero_grad(set_to_none=False) leaves zeros there."
+            )
         raise Wrong("it sends more than the gradients.", seen, advice)
     if sent < needed:
         advice = "Look for a hook that is missing, or a bucket that never counts as full."
@@ -176,4 +189,14 @@ def fills_buckets(traffic: Traffic, cap: int) -> None:
             "the buckets are not filled.",
             f"{traffic} made {len(buckets)} all-reduces for {len(sizes)} gradients of "
             f"{sum(sizes)} bytes in all, with a cap of {cap}. Fewer would do.",
+        )
+
+
+def sends_full_buckets(traffic: Traffic, cap: int) -> None:
+    # Whatever the plan, the one gradient over the cap fills a bucket, and it is the head's.
+    if late := [call.bytes for call in traffic.reductions("last layer") if call.bytes > cap]:
+        raise Wrong(
+            "a full bucket is held back.",
+            f"{traffic} had a gradient of {late[0]} bytes, a bucket by itself, at the start of the "
+            "backward pass, and sent it only at the end. Send each bucket as soon as it is full.",
         )

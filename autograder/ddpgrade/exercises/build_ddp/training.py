@@ -37,6 +37,17 @@ class _SkippedBatch(Exception):
     """Raised inside `no_sync()`, as a training loop's own code might."""
 
 
+def _raise_in_no_sync(wrapper: Any) -> None:
+    with suppress(_SkippedBatch):
+        with wrapper.no_sync():
+            raise _SkippedBatch
+        raise Wrong(
+            "no_sync() swallows exceptions.",
+            "The check raised one inside the block, and it never came out. A training loop would "
+            "go on as if the pass had worked.",
+        )
+
+
 class _Loop:
     """One rank's training loop. It marks each part of a step in the trace."""
 
@@ -62,8 +73,7 @@ class _Loop:
             optimizer.zero_grad(set_to_none=self._step % 2 == 1)
             self.mark("no_sync")
             if step.after_error:
-                with suppress(_SkippedBatch), wrapper.no_sync():
-                    raise _SkippedBatch
+                _raise_in_no_sync(wrapper)
             for count in step.blocks:
                 with wrapper.no_sync():
                     for _ in range(count):
@@ -109,8 +119,12 @@ def _require_interface(wrapper: Any, module: nn.Module, task: Task) -> None:
         )
     needed = ["finish_gradient_sync"] + ["no_sync"] * any(step.blocks for step in task.steps)
     for name in needed:
-        if not callable(getattr(wrapper, name, None)):
-            raise Wrong(f"it has no method {name}().")
+        if callable(found := getattr(wrapper, name, None)):
+            continue
+        if callable(getattr(type(wrapper), name, None)):
+            seen = f"self.{name} is {brief(found)}. Give that attribute another name."
+            raise Wrong(f"an attribute hides the method {name}().", seen)
+        raise Wrong(f"it has no method {name}().")
 
 
 def _probe(answer: Callable[..., Any], task: Task, *args: Any) -> Report:

@@ -52,7 +52,8 @@ def _judge(
     ],
 )
 def naive_ddp(trial: Trial) -> None:
-    _judge(trial, make_task(trial), [traffic.quiet_until_finish, traffic.waits_before_use])
+    rules = [traffic.quiet_until_finish, traffic.sends_in_finish, traffic.waits_before_use]
+    _judge(trial, make_task(trial), rules)
 
 
 @exercise(
@@ -90,7 +91,8 @@ def bucket_ddp(trial: Trial) -> None:
     # Room for several gradients, though not for the largest; and then room for them all.
     small, large = max(sizes) * 3 // 4, sum(sizes) + 4 * trial.randint(0, 9)
     fills_small, fills_large = (partial(traffic.fills_buckets, cap=cap) for cap in (small, large))
-    _judge(trial, task, [*_ASYNCHRONOUS, fills_small, traffic.starts_early], small)
+    sends_full = partial(traffic.sends_full_buckets, cap=small)
+    _judge(trial, task, [*_ASYNCHRONOUS, fills_small, traffic.starts_early, sends_full], small)
     _judge(trial, task, [*_ASYNCHRONOUS, fills_large], large)
 
 
