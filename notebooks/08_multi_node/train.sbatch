@@ -2,7 +2,7 @@
 # Runs train.py under Slurm, with one torchrun agent on each node and one rank for each GPU.
 # Activate your Python environment, go to a folder that all nodes share and that holds both files:
 #
-#     sbatch train.sbatch --epochs 10          what follows the file's name goes to train.py
+#     sbatch train.sbatch --device=cuda        what follows the file's name goes to train.py
 #     sbatch --nodes=4 train.sbatch            what comes before it overrides the lines below
 #
 # Your cluster may also want --partition and --account. Without GPUs, delete the --gpus-per-node
@@ -14,7 +14,7 @@
 #SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=8      # for all of a node's ranks and their loader workers
 #SBATCH --mem=16G              # of each node
-#SBATCH --time=01:00:00
+#SBATCH --time=01:00:00        # Slurm ends the job then, finished or not
 #SBATCH --output=%x-%j.out     # the job's name and number
 
 set -euo pipefail

@@ -1,7 +1,7 @@
 """A DDP script to start from: on one machine or many, on NVIDIA GPUs or on the CPU.
 
     torchrun --standalone --nproc-per-node=2 train.py      on one machine
-    sbatch train.sbatch                                    on a Slurm cluster
+    sbatch train.sbatch --device=cuda                      on a Slurm cluster
 
 Replace `make_dataset`, `make_model` and the loss with your own. It neither evaluates nor resumes:
 add your code from lessons 5 and 7 where the comments say. It has been tested on CPUs only.
@@ -10,6 +10,7 @@ add your code from lessons 5 and 7 where the comments say. It has been tested on
 import argparse
 import os
 import socket
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def parse_arguments() -> argparse.Namespace:
     if args.device == "cuda" and gpus < ranks_here:
         parser.error(
             f"{socket.gethostname()} has {ranks_here} rank(s) and {gpus} usable GPU(s); "
-            f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}"
+            f"CUDA_VISIBLE_DEVICES is {os.environ.get('CUDA_VISIBLE_DEVICES')!r}. "
+            "Start one rank for each GPU, or pass --device=cpu."
         )
     return args
 
@@ -78,13 +80,16 @@ def train(args: argparse.Namespace) -> None:
     model = DistributedDataParallel(net)
     optimizer = torch.optim.SGD(net.parameters(), lr=args.lr, momentum=0.9)
     if first:
-        args.output.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the last epoch
+        # Fail now, not after the last epoch.
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        if args.output.is_dir() or not os.access(args.output.parent, os.W_OK):
+            raise ValueError(f"--output must name a file in a writable folder, not {args.output}")
         say(f"global batch {args.batch_size * dist.get_world_size()}, {len(loader)} steps an epoch")
 
     # Load a checkpoint here, if there is one (lesson 7).
     for epoch in range(args.epochs):
         shard.set_epoch(epoch)
-        total = torch.zeros((), device=args.device)
+        total, start = torch.zeros((), device=args.device), time.perf_counter()
         for batch in loader:
             inputs, targets = (part.to(args.device, non_blocking=True) for part in batch)
             loss = nn.functional.mse_loss(model(inputs), targets)
@@ -93,7 +98,9 @@ def train(args: argparse.Namespace) -> None:
             optimizer.zero_grad()
             total += loss.detach()  # .item() here would wait for the GPU in every step
         if first:
-            say(f"epoch {epoch + 1}: loss {total.item() / len(loader):.3f} on rank 0's shard")
+            mean = total.item() / len(loader)  # waits for the GPU, so read the clock afterwards
+            seconds = time.perf_counter() - start
+            say(f"epoch {epoch + 1}: {seconds:.2f} s, loss {mean:.3f} on rank 0's shard")
         # Evaluate here (lesson 5), and save a checkpoint (lesson 7).
 
     if first:

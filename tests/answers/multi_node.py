@@ -88,6 +88,28 @@ def fetch_by_rename_and_polling(path, download):
         time.sleep(1)
 
 
+@right("fetch_once")
+def fetch_by_remainder(path, download):
+    """Any n ranks in a row hold one multiple of n, though it may not be local rank 0."""
+    if dist.get_rank() % int(os.environ["LOCAL_WORLD_SIZE"]) == 0 and not path.exists():
+        download(path)
+    dist.barrier()
+
+
+@wrong("fetch_once", "more than once")
+def fetch_on_whoever_finds_no_file(path, download):
+    if not path.exists():
+        download(path)
+    dist.barrier()
+
+
+@wrong("fetch_once", "Node 0 had ranks 0-2; node 1 had rank 3")
+def fetch_on_every_second_rank(path, download):
+    if dist.get_rank() % 2 == 0 and not path.exists():
+        download(path)
+    dist.barrier()
+
+
 @wrong("fetch_once", "left without the file")
 def fetch_on_rank_0(path, download):
     if dist.get_rank() == 0 and not path.exists():
@@ -264,6 +286,24 @@ def gpus_shared_with_me(host, visible, index):
     return ranks if len(ranks) > 1 else []
 
 
+@wrong("shared_gpus", "ascending order")
+def gpus_listed_gpu_by_gpu(host, visible, index):
+    users = defaultdict(list)
+    for rank, gpu in enumerate(gathered((host, physical(visible, index)))):
+        users[gpu].append(rank)
+    return [rank for ranks in users.values() if len(ranks) > 1 for rank in ranks]
+
+
+@wrong("shared_gpus", "name and a GPU's number together")
+def gpus_named_with_no_separator(host, visible, index):
+    return repeated(host + physical(visible, index))
+
+
+@wrong("shared_gpus", "under two indices")
+def gpus_counted_from_the_first_visible(host, visible, index):
+    return repeated((host, int(physical(visible, 0)) + index))
+
+
 @wrong("shared_gpus", "trips over a None")
 def gpus_always_listed(host, visible, index):
     return repeated((host, visible.split(",")[index]))
@@ -354,6 +394,11 @@ def main_saving_on_each_node(*args):
 @wrong("cluster_main", "plain model's state dict")
 def main_saving_the_wrapper(*args):
     ported(*args, left="prefix")
+
+
+@wrong("cluster_main", "raises an error")
+def main_taking_save_for_a_path(model, path, download, save):
+    ported(model, path, download, lambda state: torch.save(state, save))
 
 
 @wrong("cluster_main", "aren't those of one process")

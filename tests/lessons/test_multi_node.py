@@ -4,6 +4,7 @@ What it says of networks and of Slurm is held by tests/cluster, which needs root
 """
 
 import os
+import re
 import runpy
 import sys
 from datetime import timedelta
@@ -75,6 +76,13 @@ def test_the_script_reaches_one_processs_weights(tmp_path):
     run = launch(run_script, *args, world_size=4, nodes=2, init=False, quiet=True)
     assert run.findings == []
     reference.assert_trained(output, world_size=4)
+    assert len(re.findall(r"epoch \d+: [\d.]+ s,", run.output[0])) == reference.EPOCHS
+
+
+def test_the_script_refuses_a_folder_as_its_output_before_it_trains(tmp_path):
+    with pytest.raises(LaunchError, match="--output must name a file") as failure:
+        launch(run_script, f"--output={tmp_path}", init=False, quiet=True)
+    assert "epoch" not in failure.value.run.output[0]
 
 
 def test_the_script_says_how_to_start_it(monkeypatch, capsys):

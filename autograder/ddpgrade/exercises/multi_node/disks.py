@@ -11,7 +11,7 @@ from pathlib import Path
 from ddpgrade.checking.verdict import Wrong
 from ddplab.diagnose.wording import listed, name_ranks
 
-_DOWNLOAD_SECONDS = 0.15
+_CONNECT_SECONDS, _DOWNLOAD_SECONDS = 0.1, 0.15
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class Download:
     def __call__(self, path: str | os.PathLike[str]) -> None:
         self.calls += 1
         half = len(self._content) // 2
+        # Else the first rank to look would make the file at once, and the rest would not download.
+        self._sleep(_CONNECT_SECONDS)
         with open(path, "wb", buffering=0) as file:
             file.write(self._content[:half])
             self._sleep(_DOWNLOAD_SECONDS)

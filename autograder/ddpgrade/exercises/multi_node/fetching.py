@@ -27,6 +27,7 @@ def _fetch(answer: Callable[..., Any], cluster: Disks) -> tuple[int, bytes | Non
         LOCAL_WORLD_SIZE=str(len(cluster.ranks(node))),
     )
     path, download = cluster.path(node), Download(cluster.content)
+    dist.barrier()  # so that ranks which all look for the file look at the same time
     answer(path, download)
     found = path.read_bytes() if path.exists() else None
     return download.calls, found
@@ -57,9 +58,12 @@ def _explain(cluster: Disks, error: LaunchError) -> Wrong | None:
     ],
 )
 def fetch_once(trial: Trial) -> None:
-    node_of = [2 * rank // trial.world_size for rank in range(trial.world_size)]
+    ranks = range(trial.world_size)
+    halves = [2 * rank // len(ranks) for rank in ranks]
+    # With halves alone, an answer that counts on two ranks to a node would pass at 3 and 4.
+    lopsided = [int(0 < rank == ranks[-1]) for rank in ranks]
     content = trial.randn(64).numpy().tobytes()
-    for stocked in [[], *([node] for node in sorted(set(node_of)))]:
+    for node_of, stocked in [(lopsided, []), *((halves, [node]) for node in sorted(set(halves)))]:
         with disks(content, node_of, stocked) as cluster:
             run = trial.run(_fetch, cluster, explain=partial(_explain, cluster))
             calls, found = zip(*run.results, strict=True)

@@ -57,7 +57,7 @@ def _cases(trial: Trial) -> Iterator[_Case]:
         "it misreads GPU numbers of two digits.",
     )
     yield _Case(
-        changed((host, f"{free},{free + 1}", 1), (host, f"{free + 1},{free}", 0)),
+        changed((host, f"{free},{free + 1}", 0), (host, f"{free + 1},{free}", 1)),
         pair,
         "it misses one GPU under two indices.",
     )
@@ -66,9 +66,15 @@ def _cases(trial: Trial) -> Iterator[_Case]:
         pair,
         "it misses a clash between a rank that has the variable and one that doesn't.",
     )
+    yield _Case(
+        changed((host, f"1{free}", 0), (f"{host}1", str(free), 0)),
+        [],
+        "it runs a host's name and a GPU's number together.",
+    )
     if len(ranks) >= 4:
+        # In turns, so that a list made GPU by GPU is out of order.
         other = (f"{host}-b", "2,3", 1)
-        yield _Case(changed(spare, other, spare, other), sorted(order[:4]), "it misses a clash.")
+        yield _Case([spare, other, spare, other, *apart[4:]], [0, 1, 2, 3], "it misses a clash.")
 
 
 def _ask(answer: Callable[..., Any], cases: list[list[Choice]]) -> list[Any]:

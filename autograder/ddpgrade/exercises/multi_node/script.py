@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ State = dict[str, torch.Tensor]
 
 _GLOBAL_BATCH, _EPOCHS, _LEARNING_RATE = 48, 3, 0.2
 _UNDER_TORCHRUN = 4  # the world size at which two real agents run it too
+_IN_TORCH_LOAD = re.compile(r'serialization\.py", line \d+, in load$', re.MULTILINE)
 
 
 @dataclass
@@ -74,7 +76,7 @@ def _one_process(model: nn.Module, data: TensorDataset) -> State:
 
 def _explain(cluster: Disks, error: LaunchError) -> Wrong | None:
     lines = str(error).splitlines()
-    if error.kind == "exception" and any("serialization" in t for t in error.tracebacks.values()):
+    if error.kind == "exception" and any(map(_IN_TORCH_LOAD.search, error.tracebacks.values())):
         return Wrong(
             "a rank loads the data before its node has all of it.",
             str(cluster),
