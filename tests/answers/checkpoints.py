@@ -75,6 +75,23 @@ def load_renaming_in_place(model, state):
     plain(model).load_state_dict(state)
 
 
+@wrong("load_weights", "in place of those for `head`")
+def load_by_position(model, state):
+    model.load_state_dict(dict(zip(model.state_dict(), state.values(), strict=True)))
+
+
+@wrong("load_weights", "new parameters, and not new values")
+def load_by_assigning(model, state):
+    if set(state) != set(plain(model).state_dict()):
+        state = {key.removeprefix("module."): value for key, value in state.items()}
+    plain(model).load_state_dict(state, assign=True)
+
+
+@wrong("load_weights", "for a wrapper")
+def load_unwrapping_by_attribute(model, state):
+    load_with_torchs_helper(getattr(model, "module", model), state)
+
+
 def on_rank_0(write):
     def save(state, path):
         if dist.get_rank() == 0:
@@ -170,6 +187,16 @@ def save_to_a_new_file_only(state, path):
     with open(f"{path}.tmp", "xb") as file:
         torch.save(state, file)
     os.replace(file.name, path)
+
+
+@wrong("save_atomically", "the first save isn't atomic")
+@on_rank_0
+def save_with_care_only_over_a_file(state, path):
+    if path.exists():
+        torch.save(state, f"{path}.tmp")
+        os.replace(f"{path}.tmp", path)
+    else:
+        torch.save(state, path)
 
 
 @wrong("save_atomically", "doesn't end up at `path`")
@@ -301,6 +328,19 @@ class StatesAsTensors:
         set_states([state[name][dist.get_rank()] for name in ("torch", "python")])
 
 
+@wrong("RngStates", "a row or a slice")
+class StatesInRows(StatesAsTensors):
+    def state_dict(self):
+        state = super().state_dict()
+        return {**state, "torch": torch.stack(state["torch"])}
+
+
+@right("RngStates")
+class StatesInClonedRows(StatesInRows):
+    def load_state_dict(self, state):
+        super().load_state_dict({**state, "torch": [row.clone() for row in state["torch"]]})
+
+
 @wrong("RngStates", "rank 1 goes on with rank 0's random numbers")
 class StatesOfOneRank:
     def state_dict(self):
@@ -359,7 +399,12 @@ def descend(model, optimizer, criterion, inputs, targets):
 
 
 def loop(
-    forget="", rng=StatesOnRank0Only, rest=rest_by_subset, save=save_by_name, loads=lambda: True
+    forget="",
+    rng=StatesOnRank0Only,
+    rest=rest_by_subset,
+    save=save_by_name,
+    loads=lambda: True,
+    due=lambda step, every: step % every == 0,
 ):
     """A right answer, unless one of its parts is swapped for a wrong one."""
 
@@ -372,15 +417,17 @@ def loop(
             first_epoch, done, step = saved["position"]
             for name, part in parts.items() if loads() else ():
                 part.load_state_dict(saved[name])
+        skipped = done
         for epoch in range(first_epoch, args.epochs):
             done = 0 if forget == "batches done" else done
+            done = skipped if forget == "to stop skipping" else done
             batches = rest(dataset, args.batch_size, epoch, done)
             done = 0 if forget == "batches skipped" else done
             for batch in batches:
                 descend(model, optimizer, criterion, *batch)
                 scheduler.step()
                 step, done = step + 1, done + 1
-                if step % args.save_every == 0:
+                if due(step, args.save_every):
                     state = {name: part.state_dict() for name, part in parts.items()}
                     save({**state, "position": (epoch, done, step)}, args.path)
             done = 0
@@ -421,9 +468,33 @@ def resume_by_seeding_each_step(model, optimizer, scheduler, criterion, dataset,
                 save_through_a_file_object({**state, "step": step}, args.path)
 
 
+@right("train_resumably", slow=True)
+def resume_saving_before_the_next_step(model, optimizer, scheduler, criterion, dataset, args):
+    parts = [model, optimizer, scheduler, StatesAsTensors()]
+    if args.path.exists():
+        for part, state in zip(parts, torch.load(args.path), strict=True):
+            part.load_state_dict(state)
+    length = len(rest_by_subset(dataset, args.batch_size, 0, 0))
+    for step in range(scheduler.last_epoch, args.epochs * length):
+        if step % args.save_every == 0:
+            save_by_name([part.state_dict() for part in parts], args.path)
+        batch = next(iter(rest_by_subset(dataset, args.batch_size, *divmod(step, length))))
+        descend(model, optimizer, criterion, *batch)
+        scheduler.step()
+
+
 def save_late_in_an_epoch(state, path):
     if state["position"][1] > 3:
         save_by_name(state, path)
+
+
+def save_if_rank_0(state, path):
+    if dist.get_rank() == 0:
+        save_by_name(state, path)
+
+
+def due_on_rank_0(step, every):
+    return step % every == 0 and dist.get_rank() == 0
 
 
 def rest_after_reseeding(dataset, batch_size, epoch, done):
@@ -448,6 +519,11 @@ for name, diagnosis, train in [
     ("saving_in_place", "destroys the last checkpoint", loop(save=save_in_place)),
     ("saving_everywhere", "isn't the only one to write", loop(save=save_on_every_rank)),
     ("saving_seldom", "as often as", loop(save=save_late_in_an_epoch)),
+    ("counting_from_0", "the wrong steps", loop(due=lambda step, every: (step - 1) % every == 0)),
+    ("saving_on_a_remainder", "the wrong steps", loop(due=lambda step, every: step % every)),
+    ("skipping_in_every_epoch", "in a later epoch too", loop("to stop skipping")),
+    ("building_on_rank_0", "that the other ranks skip", loop(due=due_on_rank_0)),
+    ("waiting_on_rank_0", "that the other ranks skip", loop(save=save_if_rank_0)),
     ("never_saving", "no checkpoint to resume from", loop(save=lambda state, path: None)),
 ]:
     wrong("train_resumably", diagnosis)(named(f"resume_{name}", train))

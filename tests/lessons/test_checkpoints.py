@@ -53,7 +53,14 @@ def test_a_kill_in_a_save_leaves_half_a_file_and_runs_no_cleanup(write, tmp_path
     assert (tmp_path / "file").stat().st_size == 2000
 
 
-@pytest.mark.parametrize("answer", [answers.loop(), answers.resume_by_seeding_each_step])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        answers.loop(),
+        answers.resume_by_seeding_each_step,
+        answers.resume_saving_before_the_next_step,
+    ],
+)
 def test_right_loops_pass_the_stages_before_torchrun(answer, capsys):
     check("train_resumably", answer, world_sizes=(3,))
     assert "passed on 3 ranks" in capsys.readouterr().out

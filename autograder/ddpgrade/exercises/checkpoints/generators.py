@@ -13,6 +13,7 @@ from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.checkpoints import LESSON
+from ddplab import LaunchError
 
 Draws = dict[str, float]
 
@@ -62,6 +63,18 @@ def _require_loadable(saved: bytes) -> None:
         raise Wrong("state_dict() returns nothing on rank 0.", "That is the rank which saves it.")
 
 
+def _state_in_a_slice(error: LaunchError) -> Wrong | None:
+    # Given a slice, PyTorch reads from the wrong address, and either crashes or finds nonsense.
+    if not any(sign in str(error) for sign in ("SIGSEGV", "SIGBUS", "Invalid mt19937 state")):
+        return None
+    return Wrong(
+        "PyTorch can't read the state that it is given back.",
+        "Is that a row or a slice of a larger tensor? torch.set_rng_state misreads those, so give "
+        "it a `.clone()`.",
+        *str(error).splitlines(),
+    )
+
+
 def _mistake(name: str, rank: int, got: float, untouched: float, by_rank: list[list[float]]) -> str:
     if got == untouched:
         return f"{name}'s generator isn't restored."
@@ -95,7 +108,8 @@ def rng_states(trial: Trial) -> None:
             )
     saved = saves[0][0]
     _require_loadable(saved)
-    for rank, (got, untouched) in enumerate(trial.run(_load, saved, nodes=trial.nodes).results):
+    loads = trial.run(_load, saved, nodes=trial.nodes, explain=_state_in_a_slice).results
+    for rank, (got, untouched) in enumerate(loads):
         for name in got:
             by_rank = [[draws[name] for draws in expected] for _, expected, _ in saves]
             if got[name] != by_rank[rank][-1]:

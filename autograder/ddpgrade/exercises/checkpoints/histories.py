@@ -49,6 +49,18 @@ def require_plain_training(got: Sequence[History], plain: Sequence[History]) -> 
         )
 
 
+def require_saves_on_time(rank_0: History, job: Job) -> None:
+    """Further saves do no harm, but none that is due may be missing."""
+    due = range(job.save_every, len(rank_0.steps), job.save_every)
+    if missed := [step for step in due if step not in rank_0.saved_after]:
+        raise Wrong(
+            "it saves after the wrong steps.",
+            f"With save_every={job.save_every} and no kill, it didn't save after step {missed[0]}. "
+            f"Its first saves came after steps {list(rank_0.saved_after[:4])}.",
+            "Steps count from 1, over the whole run.",
+        )
+
+
 def require_resumed(
     got: Sequence[History], straight: Sequence[History], job: Job, kill: Kill
 ) -> None:
@@ -59,6 +71,13 @@ def require_resumed(
     for index in range(min(len(got[0].steps), len(straight[0].steps) - saved)):
         steps = [own.steps[index] for own in got if index < len(own.steps)]
         for rank, step in enumerate(steps):
+            if index and _skips_ahead(step, straight[rank], saved + index, job):
+                raise Wrong(
+                    "it skips batches in a later epoch too.",
+                    story,
+                    f"It went on rightly until step {saved + index}, the last of an epoch, and "
+                    "then left out the start of the next.",
+                )
             if found := _difference(step, rank, straight, saved + index):
                 raise Wrong(found[0], story, *found[1:])
     for own, wanted in zip(got, straight, strict=True):
@@ -101,6 +120,13 @@ def _steps_restored(
             f"over the whole run, there was a save due after step {due}.",
         )
     return saved
+
+
+def _skips_ahead(step: Step, straight: History, index: int, job: Job) -> bool:
+    """Whether an epoch begins at `index`, and `step` has one of its later batches."""
+    length = len(straight.steps) // job.epochs
+    later = straight.steps[index + 1 : index + length]
+    return index % length == 0 and any(step.samples == other.samples for other in later)
 
 
 def _difference(step: Step, rank: int, straight: Sequence[History], index: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -70,6 +70,7 @@ class History:
 
     steps: list[Step]
     weights: Tensor
+    saved_after: Sequence[int] = ()  # steps of this life, as rank 0 saw when the next one began
 
 
 def make_job(trial: Trial) -> Job:
@@ -128,8 +129,11 @@ def train(answer: Callable[..., Any], job: Job, path: Path, kill: Kill | None = 
     # A resumed process doesn't know its step, but each step has samples of its own.
     fatal_samples = job.batches(world_size, rank)[kill.step - 1] if kill else None
     steps: list[Step] = []
+    files: list[bytes] = []  # what was at `path` when each step began
 
     def before_forward(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if rank == 0:
+            files.append(path.read_bytes() if path.exists() else b"")
         steps.append(_note(job, model, optimizer, arguments[0]))
         if kill and steps[-1].samples == fatal_samples:
             if kill.in_save and rank == 0:
@@ -143,7 +147,8 @@ def train(answer: Callable[..., Any], job: Job, path: Path, kill: Kill | None = 
     )
     dataset = TensorDataset(job.inputs, job.targets)
     answer(model, optimizer, scheduler, nn.CrossEntropyLoss(), dataset, args)
-    return History(steps, _weights(model))
+    saved_after = [step for step in range(1, len(files)) if files[step] != files[step - 1]]
+    return History(steps, _weights(model), saved_after)
 
 
 def train_straight(answer: Callable[..., Any], job: Job, path: Path) -> History:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,7 +11,11 @@ from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.checkpoints import LESSON, killing
-from ddpgrade.exercises.checkpoints.histories import require_plain_training, require_resumed
+from ddpgrade.exercises.checkpoints.histories import (
+    require_plain_training,
+    require_resumed,
+    require_saves_on_time,
+)
 from ddpgrade.exercises.checkpoints.job import (
     History,
     Job,
@@ -62,13 +67,32 @@ def _require_whole(path: Path, kill: Kill) -> None:
         ) from None
 
 
+def _without_advice(error: LaunchError) -> list[str]:
+    """The usual advice is to even out the batches, which isn't the cure here."""
+    return str(replace(error.diagnosis, advice="")).splitlines()
+
+
+def _saving_alone(error: LaunchError) -> Wrong | None:
+    """Rank 0 is in a collective of the student's, and every other rank in one of DDP's."""
+    if error.kind not in ("deadlock", "mismatch"):
+        return None
+    own = [row for row in error.diagnosis.evidence if "DDP" not in (row.note or "")]
+    if [row.ranks for row in own] != [(0,)] or own[0].doing == "returned":
+        return None
+    return Wrong(
+        "rank 0 calls a collective that the other ranks skip.",
+        *_without_advice(error),
+        "Is the save under an `if` on the rank? Only the writing is for rank 0 alone.",
+    )
+
+
 def _out_of_step(error: LaunchError) -> Wrong | None:
     if error.kind not in ("deadlock", "mismatch"):
         return None
     return Wrong(
         "after a restart, the ranks don't keep in step.",
         "It runs well from the beginning. Does every rank learn where the checkpoint was made?",
-        *str(error).splitlines(),
+        *_without_advice(error),
     )
 
 
@@ -120,9 +144,12 @@ def train_resumably(trial: Trial) -> None:
     job = make_job(trial)
     with tempfile.TemporaryDirectory(prefix="ddplab-") as folder:
         path = _new_path(folder)
-        straight = trial.run(train_straight, job, path, explain=killing.other_writer).results
+        straight = trial.run(
+            train_straight, job, path, explain=lambda e: killing.other_writer(e) or _saving_alone(e)
+        ).results
         plain = launch(train_plainly, job, straight, world_size=trial.world_size, quiet=True)
         require_plain_training(straight, plain.results)
         _survive_launches(trial, job, straight, folder)
+        require_saves_on_time(straight[0], job)
         if trial.world_size == _TORCHRUN_WORLD_SIZE:
             _survive_torchrun(trial, job, straight, folder)

@@ -108,7 +108,7 @@ def save_atomically(trial: Trial) -> None:
     old, new = ({"step": step, "weights": trial.randn(size)} for step in (100, 200))
     with tempfile.TemporaryDirectory(prefix="ddplab-") as folder:
         path = Path(folder).resolve() / f"run-{size}.pt"
-        _require_saved(trial, old, path)
+        _, first_renames = _require_saved(trial, old, path)
 
         whole = path.stat().st_size
         killed = trial.run_until_killed(_save, new, path, whole // 2)
@@ -133,6 +133,12 @@ def save_atomically(trial: Trial) -> None:
                 *wrong.evidence,
             ) from None
     _require_one_rename(renames)
+    if not first_renames:
+        raise Wrong(
+            "the first save isn't atomic.",
+            "With no file at `path` yet, it wrote to `path` itself.",
+            "A kill would leave half a file there, which every restart would try to load.",
+        )
     if not all(found):
         raise Wrong(
             "some ranks return before the file is in place.",

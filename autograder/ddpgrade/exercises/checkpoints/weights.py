@@ -46,6 +46,8 @@ class Load:
     error: str | None
     loaded: bool
     keys_afterwards: list[str]
+    kept_parameters: bool
+    loaded_a_layer: bool  # as if the layer called `module` were the whole model
 
 
 def _model(layers: tuple[str, ...], width: int) -> nn.Module:
@@ -64,9 +66,19 @@ def _cases(trial: Trial, width: int) -> list[Case]:
         place = case.layers, case.wrapped, case.prefixed
         fewer = {key: value for key, value in case.values.items() if key != "head.bias"}
         more = {**case.values, "tail.bias": trial.randn(width)}
+        other = {key.replace("head.", "tail."): value for key, value in case.values.items()}
         cases.append(Case(*place, fewer, "had no entry for `head.bias`"))
         cases.append(Case(*place, more, "had an entry for `tail.bias`, which the model lacks"))
+        cases.append(Case(*place, other, "had entries for `tail` in place of those for `head`"))
     return cases
+
+
+def _watch_prefixes(plain: nn.Module) -> list[str]:
+    """The list gains the prefix of each load that reaches a layer called `module`."""
+    prefixes: list[str] = []
+    if layer := dict(plain.named_children()).get("module"):
+        layer.register_load_state_dict_pre_hook(lambda _, __, prefix, *___: prefixes.append(prefix))
+    return prefixes
 
 
 def _load_each(answer: Callable[..., Any], cases: list[Case], width: int) -> list[Load]:
@@ -74,6 +86,7 @@ def _load_each(answer: Callable[..., Any], cases: list[Case], width: int) -> lis
     for case in cases:
         plain, state, error = _model(case.layers, width), case.state, None
         model = DistributedDataParallel(plain) if case.wrapped else plain
+        parameters, prefixes = list(plain.parameters()), _watch_prefixes(plain)
         try:
             answer(model, state)
         except Exception as raised:
@@ -82,11 +95,14 @@ def _load_each(answer: Callable[..., Any], cases: list[Case], width: int) -> lis
             error = textwrap.shorten(f"{type(raised).__name__}: {raised}", 160, placeholder=" ...")
         now = plain.state_dict()
         loaded = all(torch.equal(now[k], case.values.get(k, now[k])) for k in now)
-        loads.append(Load(error, loaded, list(state)))
+        kept = list(map(id, parameters)) == list(map(id, plain.parameters()))
+        loads.append(Load(error, loaded, list(state), kept, "" in prefixes))
     return loads
 
 
-def _refusal(case: Case) -> str:
+def _refusal(case: Case, load: Load) -> str:
+    if load.loaded_a_layer:
+        return "it takes a plain model with a layer called `module` for a wrapper."
     if case.layers != _LAYER_NAMES[0]:
         return "it takes part of a layer's name for DDP's prefix."
     if case.wrapped and not case.prefixed:
@@ -98,7 +114,8 @@ def _refusal(case: Case) -> str:
     "load_weights",
     LESSON,
     hints=[
-        "Four combinations become two if you first find the plain model, as in lesson 2.",
+        "Four combinations become two if you first find the plain model. A wrapper is an instance "
+        "of `DDP`, and keeps it in `.module`.",
         "The state's keys alone can't tell you: a layer called `module` looks just like the "
         "prefix. What else do you have to compare them with?",
         "If the state's keys are the plain model's own, load it as it is. If not, build a new dict "
@@ -118,12 +135,18 @@ def load_weights(trial: Trial) -> None:
             if case.flaw:
                 continue
             if load.error:
-                raise Wrong(_refusal(case), str(case), load.error)
+                raise Wrong(_refusal(case, load), str(case), load.error)
             if not load.loaded:
                 raise Wrong(
                     "it raises no error, but the model doesn't get the values.",
                     str(case),
                     f"On rank {rank}, parameters or buffers were left as they were.",
+                )
+            if not load.kept_parameters:
+                raise Wrong(
+                    "it gives the model new parameters, and not new values.",
+                    "DDP and the optimizer hold on to the old ones, so the new ones wouldn't be "
+                    "trained. Copy into the parameters that are there.",
                 )
             if set(load.keys_afterwards) != set(case.state):
                 raise Wrong(
