@@ -41,6 +41,15 @@ def owners_of_the_sorted_sizes(sizes, world_size):
     return owners_by_lightest_rank(sorted(sizes, reverse=True), world_size)
 
 
+@wrong("assign_owners", "the shares are uneven")
+def owners_placed_by_looking_up_the_size(sizes, world_size):
+    """Equal sizes all find the first one's place."""
+    by_size, owners = sorted(sizes, reverse=True), [0] * len(sizes)
+    for size, owner in zip(by_size, owners_by_lightest_rank(by_size, world_size), strict=True):
+        owners[sizes.index(size)] = owner
+    return owners
+
+
 @wrong("assign_owners", "one rank owns everything")
 def owners_without_counting(sizes, world_size):
     loads = [0] * world_size
@@ -86,6 +95,42 @@ def slice_by_all_to_all(flat):
     received = torch.empty_like(padded(flat))
     dist.all_to_all_single(received, padded(flat))
     return received.view(dist.get_world_size(), -1).mean(0)
+
+
+@right("mean_slice")
+def slice_by_a_reduce_for_each_rank(flat):
+    parts = [part.clone() for part in padded(flat).chunk(dist.get_world_size())]
+    for rank, part in enumerate(parts):
+        dist.reduce(part, dst=rank)
+    return parts[dist.get_rank()] / dist.get_world_size()
+
+
+@wrong("mean_slice", "receives more than its slice")
+def slice_of_a_whole_reduce_for_each_rank(flat):
+    totals = [flat.clone() for _ in range(dist.get_world_size())]
+    for rank, total in enumerate(totals):
+        dist.reduce(total, dst=rank)
+    return own_part(totals[dist.get_rank()]) / dist.get_world_size()
+
+
+@wrong("mean_slice", "receives more than its slice")
+def slice_sent_out_by_rank_zero(flat):
+    total = padded(flat).clone()
+    dist.reduce(total, dst=0)
+    parts = total.chunk(dist.get_world_size())
+    if dist.get_rank() == 0:
+        for rank in range(1, len(parts)):
+            dist.send(parts[rank], dst=rank)
+    else:
+        dist.recv(parts[0], src=0)
+    return parts[0] / len(parts)
+
+
+@wrong("mean_slice", "Which argument is the output")
+def slice_with_swapped_arguments(flat):
+    part = own_part(flat).clone()
+    dist.reduce_scatter_single(padded(flat), part)
+    return part / dist.get_world_size()
 
 
 @wrong("mean_slice", "slices of the sum")
@@ -219,6 +264,16 @@ class SliceOfALastingFlatCopy(ByFlatSlice):
 
 
 @right("Zero1", slow=True)
+class WeightsInTheStateDict(SliceOfALastingFlatCopy):
+    def state_dict(self):
+        return {"weights": self.shard, "inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.shard.copy_(state["weights"])
+        self.inner.load_state_dict(state["inner"])
+
+
+@right("Zero1", slow=True)
 class OthersGradientsDropped(ByParameter):
     """The inner optimizer knows all parameters, but makes no state for one with no gradient."""
 
@@ -314,6 +369,15 @@ class WholeStateOnlyDuringTheStep(GathersState):
         states = self.gathered()
         super().step()
         del states
+
+
+@wrong("Zero1", "state_dict() holds more than this rank's share")
+class WholeStateInTheStateDict(GathersState):
+    def state_dict(self):
+        return {"own": self.inner.state_dict(), "others": self.gathered()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["own"])
 
 
 @wrong("Zero1", "held twice", slow=True)
@@ -439,6 +503,33 @@ def tied_ends_as_a_unit_of_their_own(model, mesh):
     return units(mesh, *model.blocks, [model.embed, model.head], model)
 
 
+@right("shard_model", slow=True)
+def units_for_the_ends_unless_tied(model, mesh):
+    tied = model.head.weight is model.embed.weight
+    ends = [] if tied else [model.embed, [model.norm, model.head]]
+    return units(mesh, *ends, *model.blocks, model)
+
+
+@wrong("shard_model", "makes embed and head share a weight")
+def ties_every_model(model, mesh):
+    model.head.weight = model.embed.weight
+    return units(mesh, *model.blocks, model)
+
+
+@wrong("shard_model", "came with separate weights", slow=True)
+def no_root_unless_tied(model, mesh):
+    tied = model.head.weight is model.embed.weight
+    units(mesh, *model.blocks, *([model] if tied else [model.embed, model.head]))
+    return model
+
+
+@wrong("shard_model", "are in two units", slow=True)
+def tied_again_afterwards(model, mesh):
+    units(mesh, model.embed, *model.blocks, model.head, model)
+    model.head.weight = model.embed.weight
+    return model
+
+
 @wrong("shard_model", "several blocks are whole at once")
 def one_unit(model, mesh):
     return units(mesh, model)
@@ -544,6 +635,31 @@ class ReturnsThePlaceholder(ByStateDicts):
     def load(self, model, optimizer, step=0):
         super().load(model, optimizer)
         return step
+
+
+@wrong("ShardedCheckpoint", "must return the step as an int", slow=True)
+class ReturnsTheStepAsATensor(ByStateDicts):
+    def state(self, model, optimizer, step):
+        return super().state(model, optimizer, torch.tensor(step))
+
+
+@wrong("ShardedCheckpoint", "load() raises an error on 2 ranks", slow=True)
+class ExpectsLoadToReturnTheDict(ByStateDicts):
+    def load(self, model, optimizer):
+        return self.dcp.load(self.state(model, optimizer, 0), checkpoint_id=self.folder)["step"]
+
+
+@wrong("ShardedCheckpoint", "Distributed checkpoint raised RuntimeError: Missing key", slow=True)
+class SavesOtherKeysThanItLoads(ByStateDicts):
+    def save(self, model, optimizer, step):
+        state = {"weights": model.state_dict(), "moments": optimizer.state_dict(), "step": step}
+        self.dcp.save(state, checkpoint_id=self.folder)
+
+
+@wrong("ShardedCheckpoint", "Distributed checkpoint raised AttributeError", slow=True)
+class FolderWithoutItsKeyword(ByStateDicts):
+    def save(self, model, optimizer, step):
+        self.dcp.save(self.state(model, optimizer, step), self.folder)
 
 
 @wrong("ShardedCheckpoint", "would hang")

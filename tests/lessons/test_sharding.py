@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade import check
+from ddpgrade.checking.verdict import CheckFailed
 from ddplab import LaunchError, launch
 from ddplab.plots.footprint import bytes_of, live_bytes
 from tests.answers import sharding as answers
@@ -155,6 +156,12 @@ def save_while_rank_one_fails(folder):
 def test_an_unfinished_checkpoint_has_no_index(tmp_path):
     launch(save_while_rank_one_fails, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["__0_0.distcp"]
+
+
+def test_owners_are_called_out_of_order_only_if_they_are():
+    with pytest.raises(CheckFailed) as failure:
+        check("assign_owners", answers.owners_placed_by_looking_up_the_size)
+    assert "sorted" not in str(failure.value)
 
 
 @pytest.mark.slow

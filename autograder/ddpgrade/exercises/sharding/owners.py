@@ -26,12 +26,13 @@ def _cases(trial: Trial) -> list[list[int]]:
         ]
 
     ranks = trial.world_size
-    return [
+    cases = [
         layers(4 * ranks, ranks - 1),  # dealt in turn, all the large ones meet on rank 0
         sorted(layers(4 * ranks, 2), reverse=True),
         *(layers(20 * ranks, small_each) for small_each in (1, 2, 3, 4)),
         [trial.randint(5, 50)],
     ]
+    return cases + [sorted(sizes, reverse=True) for sizes in cases]
 
 
 @exercise(
@@ -57,7 +58,8 @@ def assign_owners(trial: Trial) -> None:
                     f"Rank 0 returned {brief(results[0])} and rank {rank} {brief(owners)}.",
                     "Each rank works the list out alone, so it may depend on the arguments only.",
                 )
-        _require_balance(sizes, results[0], trial.world_size)
+        when_sorted = by_rank[0][cases.index(sorted(sizes, reverse=True))]
+        _require_balance(sizes, results[0], when_sorted, trial.world_size)
 
 
 def _require_form(sizes: list[int], owners: list[Any], world_size: int) -> None:
@@ -80,7 +82,9 @@ def _loads(sizes: Sequence[int], owners: Sequence[int], world_size: int) -> list
     return [sum(size for size, owner in pairs if owner == rank) for rank in range(world_size)]
 
 
-def _require_balance(sizes: list[int], owners: list[int], world_size: int) -> None:
+def _require_balance(
+    sizes: list[int], owners: list[int], when_sorted: Any, world_size: int
+) -> None:
     limit = sum(sizes) // world_size + max(sizes)
     loads = _loads(sizes, owners, world_size)
     if max(loads) <= limit:
@@ -96,7 +100,8 @@ def _require_balance(sizes: list[int], owners: list[int], world_size: int) -> No
         raise Wrong("it deals the parameters out in turn, whatever their size.", seen)
     if owners == sorted(owners) and max(counts.values()) - min(counts.values()) <= 1:
         raise Wrong("the ranks own equally many parameters, not equally many elements.", seen)
-    if max(_loads(sorted(sizes, reverse=True), owners, world_size)) <= limit:
+    even_if_sorted = max(_loads(sorted(sizes, reverse=True), owners, world_size)) <= limit
+    if even_if_sorted and owners == when_sorted:
         raise Wrong(
             "the shares are uneven.",
             seen,

@@ -1,8 +1,9 @@
 """A checkpoint that one job writes in shards, and a job of another size carries on from."""
 
+import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,31 @@ def _load_and_train(answer: Callable[..., Any], job: Job, folder: Path) -> Resum
     return Resumed(step, weights, state, optimizer.param_groups[0]["lr"], carries_on)
 
 
+def _error_lines(error: LaunchError) -> list[str]:
+    """dcp wraps every rank's traceback in one exception, which buries the cause."""
+    if "CheckpointException" in error.diagnosis.cause:
+        causes = re.findall(r"^[\w.]+Error: .*", "\n".join(error.tracebacks.values()), re.MULTILINE)
+        if causes:
+            cause = f"Distributed checkpoint raised {causes[0]}"
+            return str(replace(error.diagnosis, cause=cause)).splitlines()
+    return str(error).splitlines()
+
+
+def _explain_saving(error: LaunchError) -> Wrong | None:
+    if error.kind != "exception":
+        return None
+    return Wrong(f"save() raises an error on {error.run.world_size} ranks.", *_error_lines(error))
+
+
+def _explain_loading(error: LaunchError) -> Wrong | None:
+    if error.kind != "exception":
+        return None
+    lines = _error_lines(error)
+    if "Missing key" in lines[0]:
+        lines.append("Do save() and load() build their dicts in the same way?")
+    return Wrong(f"load() raises an error on {error.run.world_size} ranks.", *lines)
+
+
 @exercise(
     "ShardedCheckpoint",
     LESSON,
@@ -121,15 +147,20 @@ def sharded_checkpoint(trial: Trial) -> None:
     move = f"Saved on {writers} ranks and loaded on {readers}"
 
     def explain(error: LaunchError) -> Wrong | None:
-        if error.kind != "exception" or "raised NotImplementedError" in str(error):
+        if error.kind != "exception":
             return None
+        try:  # the new world size is to blame only if the old one works
+            trial.run(_load_and_train, job, folder, explain=_explain_loading)
+        except Wrong as wrong:
+            return wrong
         return Wrong(
-            f"what {writers} ranks saved can't be loaded by {readers}.", *str(error).splitlines()
+            f"what {writers} ranks saved can't be loaded by {readers}.", *_error_lines(error)
         )
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / "checkpoint"
-        for rank, calls in enumerate(trial.run(_train_and_save, job, folder).trace):
+        saved = trial.run(_train_and_save, job, folder, explain=_explain_saving)
+        for rank, calls in enumerate(saved.trace):
             saving = takewhile(lambda call: not call.in_backward, reversed(calls))
             # The ranks do exchange their plans, in a few kilobytes each.
             if sum(call.bytes for call in saving) >= 4 * job.width**2 // writers:
@@ -164,6 +195,10 @@ def _require_resumed(resumed: Resumed, job: Job, move: str, rank: int) -> None:
         raise Wrong(
             "the next step isn't that of a run that never stopped.",
             f"{move}, weights and averages are right. Is Adam's own count of steps?",
+        )
+    if isinstance(resumed.step, Tensor):
+        raise Wrong(
+            "load() must return the step as an int.", f"Rank {rank} returned {brief(resumed.step)}."
         )
     if type(resumed.step) is not int or resumed.step != job.step:
         raise Wrong(

@@ -1,5 +1,6 @@
 """A rank's slice of the mean of all ranks' tensors."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
 from ddplab import LaunchError
 from ddplab.plots.footprint import bytes_of
+from ddplab.trace.events import Call
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,32 @@ def _slice_each(answer: Callable[..., Any], cases: list[list[Tensor]]) -> list[S
     return results
 
 
-def _explain_uneven(error: LaunchError, lengths: list[int]) -> Wrong | None:
-    # The first length divides evenly, so an answer that copes with it has made a call.
+def _explain_sizes(error: LaunchError, lengths: list[int]) -> Wrong | None:
     about_sizes = error.kind == "exception" and "size" in error.diagnosis.cause.lower()
     if not about_sizes or not all(error.run.trace):
         return None
+    # The first length divides evenly, so an answer that copes with it has finished a call.
+    if any(calls[0].end is not None for calls in error.run.trace):
+        advice = (
+            f"The lengths tried are {lengths}. Does it cope when the world size doesn't divide one?"
+        )
+    else:
+        advice = (
+            f"This was a length of {lengths[0]}, which needs no padding. Which argument is the "
+            "output, and how long must it be?"
+        )
     return Wrong(
         f"it raises an error about sizes on {error.run.world_size} ranks.",
         *str(error).splitlines(),
-        f"The lengths tried are {lengths}. Does it cope when the world size doesn't divide one?",
+        advice,
+    )
+
+
+def _spreads_the_whole(call: Call, longest: int) -> bool:
+    if call.op == "reduce":  # one for each slice is a reduce-scatter
+        return sum(map(math.prod, call.shapes)) >= longest
+    return call.op == "scatter" or any(
+        name in call.op for name in ("all_reduce", "gather", "broadcast")
     )
 
 
@@ -61,16 +80,14 @@ def mean_slice(trial: Trial) -> None:
     ranks = trial.world_size
     lengths = [ranks * trial.randint(3, 6), ranks * trial.randint(3, 6) + 1, ranks + 1, 1]
     cases = [[trial.randn(length) for _ in range(ranks)] for length in lengths]
-    run = trial.run(_slice_each, cases, explain=lambda error: _explain_uneven(error, lengths))
+    run = trial.run(_slice_each, cases, explain=lambda error: _explain_sizes(error, lengths))
     by_case = list(zip(*run.results, strict=True))
     for given, results in zip(cases, by_case, strict=True):
         require_type([result.returned for result in results], Tensor, "a tensor")
         _require_values(given, [result.returned for result in results])
     for calls in run.trace:
         for call in calls:
-            if call.op == "scatter" or any(
-                name in call.op for name in ("all_reduce", "gather", "broadcast")
-            ):
+            if _spreads_the_whole(call, max(lengths)):
                 raise Wrong(
                     "the numbers are right, but a rank receives more than its slice.",
                     f"Rank {call.rank} called {call.op}. Which collective leaves each rank with "

@@ -21,7 +21,7 @@ _WORDS = 11
 
 
 class Stack(nn.Module):
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int, depth: int, tied: bool) -> None:
         super().__init__()
         self.embed = nn.Embedding(_WORDS, width)
         self.blocks = nn.ModuleList(
@@ -30,7 +30,8 @@ class Stack(nn.Module):
         )
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, _WORDS, bias=False)
-        self.head.weight = self.embed.weight
+        if tied:
+            self.head.weight = self.embed.weight
 
     def forward(self, words: Tensor) -> Tensor:
         x = self.embed(words)
@@ -48,8 +49,12 @@ class Report:
     same_weights: bool = False
 
 
+def _try_both(answer: Callable[..., Any], *args: Any) -> dict[bool, Report]:
+    return {tied: _shard_and_train(answer, tied, *args) for tied in (True, False)}
+
+
 def _shard_and_train(
-    answer: Callable[..., Any], width: int, depth: int, words: Tensor, seed: int
+    answer: Callable[..., Any], tied: bool, width: int, depth: int, words: Tensor, seed: int
 ) -> Report:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor
@@ -62,14 +67,14 @@ def _shard_and_train(
         report.whole = max(report.whole, whole, key=len)
 
     torch.manual_seed(seed)
-    model, report = Stack(width, depth), Report()
+    model, report = Stack(width, depth, tied), Report()
     alone = copy.deepcopy(model)
     returned = answer(model, init_device_mesh("cpu", (dist.get_world_size(),)))
     if returned is not model:
         return Report(returned="None" if returned is None else f"a {type(returned).__name__}")
     report.unsharded = [name for name, p in model.named_parameters() if not sharded(p)]
     report.tied = model.head.weight is model.embed.weight
-    if report.unsharded or not report.tied:
+    if report.unsharded or report.tied != tied:
         return report
     for layer in model.blocks.modules():
         if isinstance(layer, nn.Linear):
@@ -98,6 +103,11 @@ def _explain(error: LaunchError) -> Wrong | None:
             "a parameter is sharded twice.",
             "A call takes every parameter below its module. Do your calls go from the inside out?",
         ),
+        (
+            "already managed by another FSDP group",
+            "embed and head share their weight, but are in two units.",
+            "Tying them again afterwards doesn't help. Which unit could take both?",
+        ),
     ):
         if words in str(error):
             return Wrong(mistake, *str(error).splitlines(), advice)
@@ -111,41 +121,54 @@ def _explain(error: LaunchError) -> Wrong | None:
         "Each call of fully_shard makes one unit, which is whole while it runs. Which modules "
         "should be units? Which parameters are left over then?",
         "A call takes the parameters that no earlier call has taken, so work from the inside out. "
-        "A weight that two modules share must be in one unit.",
+        "A parameter that two modules share must be in one unit.",
         "Call fully_shard(block, mesh=mesh) for each block, and then once on the whole model, "
         "which takes embed, norm and head together. Return the model.",
     ],
+    timeout=30,
 )
 def shard_model(trial: Trial) -> None:
     width, depth = trial.randint(7, 13), trial.randint(3, 5)
     words = torch.randint(_WORDS, (trial.world_size, 6), generator=trial.generator)
-    run = trial.run(_shard_and_train, width, depth, words, trial.seed, explain=_explain)
-    for rank, report in enumerate(run.results):
-        if report.returned:
-            raise Wrong(
-                "it must return the model that it was given.",
-                f"Rank {rank} returned {report.returned}. fully_shard works in place.",
-            )
-        if report.unsharded:
-            raise Wrong(
-                "some parameters aren't sharded.",
-                f"Every rank has all of {brief(report.unsharded)}.",
-                "They belong to no unit, so nothing would average their gradients either.",
-            )
-        if not report.tied:
-            raise Wrong(
-                "embed and head no longer share their weight.",
-                "Each unit makes new parameters of its own, so the two must be in the same one.",
-            )
-        if len(report.whole) > 1:
-            raise Wrong(
-                "several blocks are whole at once.",
-                f"In the forward pass, rank {rank} held all of blocks {listed(report.whole)}.",
-                "Is each block a unit, and is it sharded again when it has run?",
-            )
-        if not report.same_weights:
-            raise Wrong(
-                "the sharded model doesn't train as one process would.",
-                f"After two steps on {trial.world_size} ranks, the weights differ.",
-                "Leave the weights' values, their precision and the averaging as they are.",
-            )
+    run = trial.run(_try_both, width, depth, words, trial.seed, explain=_explain)
+    for rank, reports in enumerate(run.results):
+        _require_units(reports[True], True, rank, trial.world_size)
+    for rank, reports in enumerate(run.results):
+        try:
+            _require_units(reports[False], False, rank, trial.world_size)
+        except Wrong as wrong:
+            case = "This was on a model whose embed and head came with separate weights."
+            raise Wrong(wrong.mistake, case, *wrong.evidence) from None
+
+
+def _require_units(report: Report, tied: bool, rank: int, world_size: int) -> None:
+    if report.returned:
+        raise Wrong(
+            "it must return the model that it was given.",
+            f"Rank {rank} returned {report.returned}. fully_shard works in place.",
+        )
+    if report.unsharded:
+        raise Wrong(
+            "some parameters aren't sharded.",
+            f"Every rank has all of {brief(report.unsharded)}.",
+            "They belong to no unit, so nothing would average their gradients either.",
+        )
+    if report.tied and not tied:
+        raise Wrong("it makes embed and head share a weight.", "Each must keep its own.")
+    if tied and not report.tied:
+        raise Wrong(
+            "embed and head no longer share their weight.",
+            "Each unit makes new parameters of its own, so the two must be in the same one.",
+        )
+    if len(report.whole) > 1:
+        raise Wrong(
+            "several blocks are whole at once.",
+            f"In the forward pass, rank {rank} held all of blocks {listed(report.whole)}.",
+            "Is each block a unit, and is it sharded again when it has run?",
+        )
+    if not report.same_weights:
+        raise Wrong(
+            "the sharded model doesn't train as one process would.",
+            f"After two steps on {world_size} ranks, the weights differ.",
+            "Leave the weights' values, their precision and the averaging as they are.",
+        )

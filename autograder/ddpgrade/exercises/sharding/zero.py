@@ -140,7 +140,14 @@ def _require_sharded(reports: list[Report], sizes: list[int]) -> None:
         if max(shares) >= 0.95:
             raise Wrong("one rank holds nearly all the state.", *seen)
         raise Wrong("the state is shared out unevenly.", *seen)
-    for rank, (sgd, _) in enumerate(pairs):
+    for rank, (sgd, adam) in enumerate(pairs):
+        if (saved := adam.saved - sgd.saved) > limit + _SLACK * model:
+            raise Wrong(
+                "state_dict() holds more than this rank's share.",
+                f"On rank {rank} of {ranks} it has about {round(saved / full, 1):.0%} of Adam's "
+                f"state. The limit here is {limit / full:.0%}.",
+                "The whole state may not fit on one rank. What does this rank need to carry on?",
+            )
         copies = min(sgd.between) / model
         if copies > 1 + 2 / ranks + _SLACK:
             raise Wrong(

@@ -19,7 +19,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.optim import optimizer as optimizers
 
 from ddpgrade.checking.evidence import close
-from ddplab.plots.footprint import live_bytes
+from ddplab.plots.footprint import bytes_of, live_bytes
 
 Shapes = Sequence[tuple[int, ...]]
 Answer = Callable[..., Any]
@@ -54,12 +54,13 @@ class Misstep:
     wanted: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Weighing:
     """Bytes beyond the model's own, in each step but the first."""
 
     during: list[int]  # when the first inner optimizer has just stepped
     between: list[int]  # after zero_grad()
+    saved: int = 0  # in state_dict(), after the last step
 
 
 @dataclass
@@ -166,4 +167,12 @@ def _weigh(answer: Answer, model: nn.Module, kind: Any) -> Weighing:
             if number:
                 weighing.during.append(max(peaks, default=0))
                 weighing.between.append(extra())
+    weighing.saved = _bytes_within(optimizer.state_dict())
     return weighing
+
+
+def _bytes_within(state: Any) -> int:
+    """Of the tensors at any depth, in any container: deepcopy notes all that it copies."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(state, copies)
+    return bytes_of(found for found in copies.values() if isinstance(found, Tensor))
