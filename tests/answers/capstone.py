@@ -213,7 +213,7 @@ def by_hand(args):
             publish("log.json", lambda file: file.write(json.dumps(log).encode()))
             if rank == ranks - 1:
                 print(f"[job] epoch {epoch + 1}: done")
-        if (place + 1) % args.save_every == 0:
+        if (step + 1) % args.save_every == 0:
             state = [part.state_dict() for part in parts], losses, log
             publish(f"step-{step:04}.pt", lambda file, state=state: torch.save(state, file))
     publish("model.pt", lambda file: torch.save(model.state_dict(), file))
@@ -304,6 +304,13 @@ class ScalesTheRate(Usual):
 class DividesTheLoss(Usual):
     def backward(self, loss):
         (loss / self.ranks).backward()
+
+
+@wrong("main_weights", "Does every forward pass go through the wrapper?")
+class BypassesTheWrapper(Usual):
+    def train(self, epoch):
+        self.wrapped = self.model
+        super().train(epoch)
 
 
 # An exact log
@@ -489,6 +496,58 @@ class CheckpointsBeforeItLogs(Usual):
         self.train_loss = 0.0
         self.checkpoint()
         super().report(self.log.pop())
+
+
+@wrong("main_resume", "the log doesn't have each epoch once")
+class TakesTheLogFromItsFile(Usual):
+    """Right unless an epoch was logged after the latest checkpoint."""
+
+    def epochs(self):
+        epochs, file = super().epochs(), self.args.out / "log.json"
+        self.log = json.loads(file.read_text()) if file.exists() else []
+        return epochs
+
+
+@right("main_resume", slow=True)
+class TrimsTheLogFromItsFile(TakesTheLogFromItsFile):
+    def epochs(self):
+        epochs = super().epochs()
+        del self.log[epochs.start - 1 :]
+        return epochs
+
+
+@wrong("main_resume", "loses more than `save_every` steps")
+class CountsWithinTheEpoch(Usual):
+    """Right only if `save_every` divides an epoch."""
+
+    def checkpoint_is_due(self):
+        return (self.step - len(self.log) * len(self.loader)) % self.args.save_every == 0
+
+
+@right("main_resume", slow=True)
+class AlsoSavesAfterEachEpoch(CountsWithinTheEpoch):
+    def report(self, entry):
+        super().report(entry)
+        self.train_loss = 0.0
+        self.checkpoint()
+
+
+@wrong("main_resume", "it leaves no model")
+class TakesTheLastCheckpointForTheEnd(AlsoSavesAfterEachEpoch):
+    def resume(self):
+        super().resume()
+        self.nothing_to_do = not self.epochs()
+
+    def save_model(self):
+        if not self.nothing_to_do:
+            super().save_model()
+
+
+@right("main_weights")
+@wrong("main_resume", "Is there a checkpoint in `args.out`")
+class CheckpointsInTheWorkingFolder(Usual):
+    def checkpoint_file(self):
+        return Path("checkpoint.pt")
 
 
 # Under the real torchrun

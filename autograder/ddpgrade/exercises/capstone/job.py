@@ -24,6 +24,7 @@ from ddplab.data import digits
 EPOCHS = 3
 STEPS_IN_EPOCH = 9
 SAVE_EVERY = 3  # so an epoch has room for two kills, and ends on a checkpoint
+SAVE_SELDOM = 6  # doesn't divide an epoch, so the log gets ahead of the checkpoint
 SCORES = ("train_loss", "test_loss", "accuracy")
 
 Log = list[dict[str, Any]]
@@ -51,8 +52,8 @@ class Job:
         """Each run has a folder of its own, which doesn't exist at first."""
         return Namespace(data=self.scratch / "digits.pt", out=self.scratch / run, **self.options)
 
-    def run(self) -> Finished:
-        args = self.args("undisturbed")
+    def run(self, name: str = "undisturbed") -> Finished:
+        args = self.args(name)
         run = self.trial.run(watch, args, init=False, nodes=self.trial.nodes)
         for rank, (life, calls) in enumerate(zip(run.results, run.trace, strict=True)):
             _require_teamwork(rank, life, len(calls), self.trial.world_size)
@@ -92,6 +93,7 @@ def _require_teamwork(rank: int, life: Life, collectives: int, world_size: int) 
             "the ranks don't train together.",
             f"Rank {rank} took {len(life.steps)} steps and made {collectives} collectives, so it "
             "trained a model of its own. Every requirement starts from one model, under DDP.",
+            "Is the model wrapped, and does training call the wrapper?",
         )
     with torch.device("meta"):
         expected = sum(parameter.numel() for parameter in make_model().parameters())

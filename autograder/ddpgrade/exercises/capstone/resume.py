@@ -6,6 +6,7 @@ The checkpoint's form is the student's own. Where a restart began is read from i
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ddpgrade.checking.evidence import close
 from ddpgrade.checking.exercise import exercise
@@ -15,6 +16,7 @@ from ddpgrade.exercises.capstone import LESSON
 from ddpgrade.exercises.capstone.job import (
     EPOCHS,
     SAVE_EVERY,
+    SAVE_SELDOM,
     SCORES,
     Finished,
     Job,
@@ -36,8 +38,9 @@ from ddpgrade.exercises.capstone.watching import Kill, Life, Step, watch
         "Beyond lesson 7's list, this script has the log so far and the epoch's running loss. Each "
         "rank has its own running loss, and only one rank saves: add them up before that.",
         "Count steps over the whole job, so that epoch and batch follow from the count, even on a "
-        "second restart. Let the log say which epochs are finished: a checkpoint from an epoch's "
-        "last step has no batch left, and still owes the evaluation and the files.",
+        "second restart. Let the checkpoint's own copy of the log say which epochs are finished: "
+        "one from an epoch's last step has no batch left, and still owes the evaluation and the "
+        "files.",
     ],
 )
 def main_resume(trial: Trial) -> None:
@@ -46,17 +49,33 @@ def main_resume(trial: Trial) -> None:
 
 
 def judge_resume(job: Job, undisturbed: Finished) -> None:
-    trial, args, story = job.trial, job.args("killed"), Story(job, undisturbed)
-    epoch, last = len(undisturbed.lives[0].steps) // EPOCHS, trial.world_size - 1
-    for kill in (
+    epoch, last = len(undisturbed.lives[0].steps) // EPOCHS, job.trial.world_size - 1
+    # A kill in training is neither just before a save nor just after one, or the verdict would
+    # depend on how far the other ranks get.
+    kills = [
         # Twice within the second epoch, each time too late for an older checkpoint to do.
         Kill(last, "training", epoch + SAVE_EVERY + 1, job.scratch / "first"),
         Kill(last, "training", SAVE_EVERY + 1, job.scratch / "second"),
         Kill(0, "evaluating", 1, job.scratch / "third"),
         # A whole epoch on from there, the log that is due is the last.
         Kill(0, "about to write the log", epoch, job.scratch / "fourth"),
-        None,
-    ):
+        Kill(0, "about to write model.pt", 0, job.scratch / "fifth"),
+    ]
+    _judge_kills(job, "killed", undisturbed, kills)
+
+    seldom = replace(job, options={**job.options, "save_every": SAVE_SELDOM})
+    kills = [
+        # The first epoch is in log.json, and the latest checkpoint may be from the middle of it.
+        Kill(last, "training", epoch + 1, job.scratch / "sixth"),
+        # Too late for that checkpoint, and too soon for a count that began again with the epoch.
+        Kill(last, "training", SAVE_SELDOM + 1, job.scratch / "seventh"),
+    ]
+    _judge_kills(seldom, "seldom-killed", seldom.run("seldom-undisturbed"), kills)
+
+
+def _judge_kills(job: Job, name: str, undisturbed: Finished, kills: Sequence[Kill]) -> None:
+    trial, args, story = job.trial, job.args(name), Story(job, undisturbed)
+    for kill in (*kills, None):
         with story.told():
             if not trial.run_until_killed(watch, args, kill, init=False, nodes=trial.nodes):
                 assert trial.last_run
@@ -72,6 +91,7 @@ class Story:
 
     def __init__(self, job: Job, undisturbed: Finished) -> None:
         self._job, self._undisturbed = job, undisturbed
+        self._save_every = job.options["save_every"]
         self._done = 0  # steps of the job, at the latest kill
         self._kills: list[str] = []
 
@@ -86,7 +106,7 @@ class Story:
             epoch = len(self._undisturbed.lives[0].steps) // EPOCHS
             past = [
                 f"The job has {EPOCHS} epochs of {epoch} steps, and `save_every` is "
-                f"{SAVE_EVERY}. It was started again after this:",
+                f"{self._save_every}. It was started again after this:",
                 *self._kills,
             ]
             raise Wrong(f"after a kill, {wrong.mistake}", *wrong.evidence, *past) from None
@@ -138,9 +158,13 @@ class Story:
                 "it goes on from weights that the job never had.",
                 "They match no step of an undisturbed run. What was saved, and what was loaded?",
             )
-        if self._done - start > SAVE_EVERY:
+        if self._done - start > self._save_every:
             if start == 0:
-                raise Wrong("it starts over.", "The restart began from the initial weights.")
+                raise Wrong(
+                    "it starts over.",
+                    "The restart began from the initial weights. Is there a checkpoint in "
+                    "`args.out`, and does the script load it?",
+                )
             raise Wrong(
                 "it loses more than `save_every` steps.",
                 f"The restart began from the weights of step {start}.",

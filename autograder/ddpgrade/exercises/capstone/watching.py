@@ -6,6 +6,7 @@ The script builds its own model and optimizer, so it is watched through PyTorch'
 import os
 import pickle
 import signal
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -53,7 +54,7 @@ class Kill:
     """`rank` dies at the first such moment after `steps` steps, and leaves its life in `note`."""
 
     rank: int
-    moment: Literal["training", "evaluating", "about to write the log"]
+    moment: Literal["training", "evaluating", "about to write the log", "about to write model.pt"]
     steps: int
     note: Path
 
@@ -63,7 +64,13 @@ class Kill:
 
 def watch(script: Script, args: Namespace, kill: Kill | None = None) -> Life:
     watcher = _Watcher(args, kill)
-    script(args)
+    # A file with a relative path must reach neither the next start nor the student's folder.
+    home = Path.cwd()
+    os.chdir(tempfile.mkdtemp(dir=args.out.parent))
+    try:
+        script(args)
+    finally:
+        os.chdir(home)
     watcher.life.in_group = dist.is_initialized()
     return watcher.life
 
@@ -110,6 +117,8 @@ class _Watcher:
     def _before_write(self, name: str) -> None:
         if name == "log.json":
             self._reach("about to write the log")
+        elif name == "model.pt":
+            self._reach("about to write model.pt")
 
     def _reach(self, moment: str) -> None:
         if self._kill and self._kill.moment == moment and len(self.life.steps) >= self._kill.steps:
