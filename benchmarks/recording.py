@@ -4,32 +4,68 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 from ddplab import launch
-from ddplab.torchrun import torchrun
+from ddplab.torchrun import kill_all
 
-JOB = str(Path(__file__).with_name("timed_steps.py"))
-ROUNDS = 11
+JOB = Path(__file__).with_name("timed_steps.py")
+STOCK = "import sys; from ddplab.torchrun import torchrun; torchrun(*sys.argv[1:], timeout=3600)"
+STARTS, TURNS = 8, 10
+
+
+@contextmanager
+def job(recorded: bool, batch: int) -> Iterator[Callable[[int], float]]:
+    """A function that trains an epoch. Between calls all of the job's processes stand still, so
+    that what a launcher puts off is charged to its own next epoch, and never to the rival's."""
+    ours = [Path(sys.executable).with_name("ddplab"), "run", "-n", "2"]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("go", "times"):
+            os.mkfifo(Path(folder, name))
+        command = [*(ours if recorded else [sys.executable, "-c", STOCK]), JOB, str(batch), folder]
+        started = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        try:
+            with Path(folder, "go").open("w") as go, Path(folder, "times").open() as times:
+                processes = started.children(recursive=True)
+                if recorded:
+                    processes.append(started)
+                else:  # it only watches torchrun, and is no part of it
+                    started.suspend()
+
+                def epoch(number: int) -> float:
+                    for process in processes:
+                        process.resume()
+                    print(number, file=go, flush=True)
+                    milliseconds = float(times.readline())
+                    for process in processes:
+                        process.suspend()
+                    return milliseconds
+
+                epoch(0)  # to warm up
+                yield epoch
+        finally:
+            kill_all([started])
+            started.wait()
 
 
 def step_time(batch: int) -> bool:
-    print(f"batches of {batch}")
-    times: dict[str, list[float]] = {"torchrun": [], "ddplab run": []}
-    for _ in range(ROUNDS):  # interleaved, so that drift in the machine's speed hits both alike
-        times["torchrun"].append(float(torchrun(JOB, batch, quiet=True).attempts[0].output[0]))
-        command = [Path(sys.executable).with_name("ddplab"), "run", "-n", "2", JOB, str(batch)]
-        ours = subprocess.run(command, capture_output=True, text=True, check=True)
-        times["ddplab run"].append(float(ours.stdout.split()[-1]))
-    for name, values in times.items():
-        each = " ".join(f"{value:.2f}" for value in values)
-        print(f"{name:11} {statistics.median(values):6.2f} ms a step   (rounds: {each})")
-    stock, recorded = map(statistics.median, times.values())
-    cost = recorded / stock - 1
-    print(f"recording and findings cost {cost:+.1%}; target 5%")
+    """The two jobs take turns each second, so that drift in the machine's speed hits both alike."""
+    stock, costs = [], []
+    for _ in range(STARTS):
+        with job(False, batch) as plain, job(True, batch) as recorded:
+            turns = [(plain(number), recorded(number)) for number in range(1, TURNS + 1)]
+        stock.append(statistics.median(before for before, _ in turns))
+        costs.append(statistics.median(after / before - 1 for before, after in turns))
+    cost, error = statistics.mean(costs), statistics.stdev(costs) / len(costs) ** 0.5
+    print(f"batches of {batch}: a step takes {statistics.median(stock):.1f} ms under torchrun")
+    print(f"  recording and findings cost {cost:+.1%}, standard error {error:.1%}; target 5%")
+    print("  each start:", *(f"{each:+.1%}" for each in costs))
     return cost < 0.05
 
 

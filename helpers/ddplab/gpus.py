@@ -149,7 +149,7 @@ class _Node:
         self._current = 0
 
     def _record(self, action: str, gpu: int | None) -> None:
-        self._send(GpuRequest(action, gpu, self._sites.innermost(stack.positions(stack.frames()))))
+        self._send(GpuRequest(action, gpu, stack.site(self._sites)))
 
     def _gpu(self, device: Any) -> int | None:
         """The index that `device` names, or None if it isn't a GPU."""

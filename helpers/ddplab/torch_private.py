@@ -40,6 +40,8 @@ after_backward: Callable[[Callable[[], None]], None] = _find(
 )
 unbox_group: Callable[[Any], dist.ProcessGroup] = _find("torch.distributed", "ProcessGroup.unbox")
 unbox_work: Callable[[Any], dist.Work] = _find("torch.distributed", "Work.unbox")
+# Counts a tensor's changes in place.
+version: Callable[[torch.Tensor], int] = _find("torch", "Tensor._version.__get__")
 # The index in an argument of `torch.cuda.set_device`, or the error that it raises.
 cuda_index: Callable[[Any], int] = _find("torch.cuda", "_get_device_index")
 
@@ -162,11 +164,6 @@ def intercept_loaders(
     base._reset = again
     base._next_index = lambda self: request(self, lambda: next_index(self))
     base.__next__ = lambda self: deliver(self, lambda: next_batch(self))
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Counts the tensor's changes in place."""
-    return tensor._version
 
 
 def has_parts(module: torch.nn.Module) -> bool:

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddplab.display import labelled
-from ddplab.launcher.channel import Decoder, Sender
 from ddplab.launcher.output import Output
+from ddplab.trace.channel import Decoder, Sender
 from ddplab.trace.events import Returned
 
 

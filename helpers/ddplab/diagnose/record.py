@@ -1,7 +1,7 @@
 """Where every rank stands, built up from the events that the ranks send."""
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ddplab.diagnose.pairing import Pairing
 from ddplab.trace.events import (
@@ -66,9 +66,7 @@ class Record:
                 if known.waiting and event.complete:
                     for index in filter(known.calls.__contains__, known.waiting.indices):
                         call = known.calls[index]
-                        known.calls[index] = replace(
-                            call, waited=known.waiting.time, end=event.time
-                        )
+                        known.calls[index] = call.finished(known.waiting.time, event.time)
                 known.waiting = None
             case Span():
                 if event.end is None:

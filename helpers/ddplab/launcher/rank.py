@@ -23,9 +23,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ddplab import gpus
 from ddplab.diagnose import explanations
 from ddplab.launcher import debugging, processes, rendezvous, shipping
-from ddplab.launcher.channel import Sender
 from ddplab.launcher.job import Folder, Job
 from ddplab.launcher.stacks import DUMP_SIGNAL
+from ddplab.trace.channel import Sender
 from ddplab.trace.events import Died, Ending, Raised, Rank, Returned, Started
 from ddplab.trace.observer import Observer
 from ddplab.trace.recorder import Recorder
@@ -61,8 +61,7 @@ def _live(folder: Folder, rank: Rank, send: Sender) -> None:
         try:
             _become(job, folder, rank)
             rendezvous.prepare(folder, rank, job.is_script)
-            recorder = Recorder(rank, send, send.soon, sites, job.began)
-            with closing(Observer(recorder, send.soon)):
+            with closing(Observer(Recorder(rank, send, sites, job.began), send)):
                 send(Started(pid))
                 ending = _call(job, rank, send, sites)
         except BaseException as error:

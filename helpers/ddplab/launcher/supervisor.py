@@ -18,12 +18,12 @@ from ddplab.diagnose.stuck import at_rest
 from ddplab.diagnose.wording import Diagnosis
 from ddplab.findings.collector import Collector
 from ddplab.launcher import stacks
-from ddplab.launcher.channel import Decoder
 from ddplab.launcher.forked import ForkedRanks
 from ddplab.launcher.job import Folder, Job
 from ddplab.launcher.output import Output
 from ddplab.launcher.progress import Progress
 from ddplab.launcher.spawned import SpawnedRanks
+from ddplab.trace.channel import Decoder
 from ddplab.trace.events import Died, Rank
 from ddplab.trace.observations import Checksums, Inputs, Pass, Wrapped
 from ddplab.trace.sites import Sites

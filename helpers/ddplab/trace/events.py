@@ -68,6 +68,18 @@ class Call:
     waited: float | None = None  # when the rank began to wait for it
     end: float | None = None  # when that wait was over
 
+    def again(self, index: int, position: int, synced_steps: int, start: float) -> "Call":
+        """The same call, made at another point of the run."""
+        return self._with(index=index, position=position, synced_steps=synced_steps, start=start)
+
+    def finished(self, waited: float, end: float) -> "Call":
+        return self._with(waited=waited, end=end)
+
+    def _with(self, **changes: float) -> "Call":
+        copy = object.__new__(Call)  # a tenth of the time of `dataclasses.replace`
+        vars(copy).update(vars(self), **changes)
+        return copy
+
 
 @dataclass(frozen=True)
 class Started:

@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
 
 from ddplab import torch_private
+from ddplab.trace.channel import Sender
 from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
-from ddplab.trace.observations import ModelId, Observation, Phase, Span
+from ddplab.trace.observations import ModelId, Phase, Span
 from ddplab.trace.passes import Passes
 from ddplab.trace.recorder import Recorder
 from ddplab.trace.replicas import Replicas
@@ -21,12 +22,12 @@ from ddplab.trace.replicas import Replicas
 class Observer:
     """Create one in a rank, and `close` it when the function is over."""
 
-    def __init__(self, recorder: Recorder, note: Callable[[Observation], None]) -> None:
+    def __init__(self, recorder: Recorder, send: Sender) -> None:
         self._now = recorder.now
-        self._note = note
-        self._replicas = Replicas(recorder, note)
-        self._passes = Passes(recorder.site, note)
-        self._span: Span | None = None
+        self._send_span = send.shorthand(Span, soon=True)
+        self._replicas = Replicas(recorder, send)
+        self._passes = Passes(recorder.site, send.soon)
+        self._span: tuple[Phase, float] | None = None
         self._stepping: torch.optim.Optimizer | None = None
         self._ddp_synced = False
         self._sharded_model: ModelId | None = None
@@ -47,13 +48,13 @@ class Observer:
         """False inside another phase or thread, where the work is not a span of its own."""
         if self._span or threading.get_ident() != self._thread:
             return False
-        self._span = Span(phase, self._now())
-        self._note(self._span)
+        self._span = (phase, self._now())
+        self._send_span(*self._span, None)
         return True
 
     def _end(self) -> None:
         if self._span:
-            self._note(Span(self._span.phase, self._span.start, self._now()))
+            self._send_span(*self._span, self._now())
         self._span = None
 
     def _on_call(self, call: Call) -> None:

@@ -12,6 +12,8 @@ from ddplab.trace.observations import Indices, Stream
 
 _SAMPLES_CHECKED = 48
 _LARGEST_DATASET = 50_000_000
+# NumPy is slow to get going in the middle of a training step, so indices are tallied in bulk.
+_TALLIED_TOGETHER = 8192
 _STREAM_BATCHES, _STREAM_ROWS = 16, 32
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
@@ -31,8 +33,9 @@ class IndexReading:
         except (TypeError, NotImplementedError):
             size = 0
         self._seen = numpy.zeros(size, bool) if 0 < size <= _LARGEST_DATASET else None
-        self._stride = 1 + size // _SAMPLES_CHECKED
-        self._requested: deque[numpy.ndarray] = deque()  # workers fetch ahead
+        self._checked = frozenset(range(0, size, 1 + size // _SAMPLES_CHECKED))
+        self._requested: deque[list[int]] = deque()  # workers fetch ahead
+        self._untallied: list[int] = []
         self._reads = self._order = 0
         self._samples: dict[int, tuple[int, int | None]] = {}
         self._may_augment = not isinstance(dataset, data.TensorDataset | list | tuple)
@@ -47,12 +50,7 @@ class IndexReading:
     def request(self, indices: Any) -> None:
         if self._seen is None:
             return
-        try:
-            flat = numpy.asarray(indices).reshape(-1)
-        except (ValueError, TypeError):
-            flat = numpy.empty(0)
-        # As an unsigned number, a negative index is too large as well.
-        if flat.dtype.kind == "i" and len(flat) and flat.astype("u8").max() < len(self._seen):
+        if flat := _integers(indices):
             self._requested.append(flat)
         else:
             self._seen = None
@@ -61,17 +59,31 @@ class IndexReading:
         if self._seen is None or not self._requested:
             return
         indices = self._requested.popleft()
-        self._seen[indices] = True
-        self._reads += len(indices)
-        self._order = zlib.crc32(indices.tobytes(), self._order)
-        rows = numpy.flatnonzero(indices % self._stride == 0)
-        if len(rows) and (parts := checksums.columns(batch)) and len(parts[0]) == len(indices):
+        self._untallied += indices
+        if len(self._untallied) >= _TALLIED_TOGETHER:
+            self._tally()
+        checked = self._checked.intersection(indices)
+        if checked and (parts := checksums.columns(batch)) and len(parts[0]) == len(indices):
             labelled = self._may_augment and len(parts) > 1
-            for row in rows.tolist():
+            for index in checked:
+                row = indices.index(index)
                 label = checksums.of_sample(parts[-1:], row) if labelled else None
-                self._samples[int(indices[row])] = checksums.of_sample(parts, row), label
+                self._samples[index] = checksums.of_sample(parts, row), label
+
+    def _tally(self) -> None:
+        indices, self._untallied = self._untallied, []
+        if self._seen is None or not indices:
+            return
+        if min(indices) < 0 or max(indices) >= len(self._seen):
+            self._seen = None
+            return
+        flat = numpy.array(indices)
+        self._seen[flat] = True
+        self._reads += len(flat)
+        self._order = zlib.crc32(flat.tobytes(), self._order)
 
     def summary(self) -> Indices | None:
+        self._tally()
         if self._seen is None:
             return None
         return Indices(
@@ -85,6 +97,17 @@ class IndexReading:
             shuffle_key=self._key,
             may_drop=self._may_drop,
         )
+
+
+def _integers(indices: Any) -> list[int]:
+    """A batch's indices as a list of our own, which is empty unless they are all integers."""
+    if type(indices) is list and set(map(type, indices)) == {int}:
+        return indices.copy()
+    try:
+        flat = numpy.asarray(indices).reshape(-1)
+    except (ValueError, TypeError):
+        return []
+    return flat.tolist() if flat.dtype.kind == "i" else []
 
 
 class StreamReading:

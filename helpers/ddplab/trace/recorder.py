@@ -7,20 +7,20 @@ import itertools
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
 from ddplab import torch_private
 from ddplab.trace import operators, stack
+from ddplab.trace.channel import Sender
 from ddplab.trace.events import (
     DDP_GRADIENT_SYNC,
     POINT_TO_POINT,
     Call,
-    Event,
     Group,
     Rank,
     Resumed,
@@ -31,31 +31,37 @@ from ddplab.trace.sites import Sites
 
 # A handle keeps its tensors alive, so completed ones are dropped once there are this many.
 _HANDLES_BEFORE_PRUNING = 16
+# A loop repeats a few calls, which are described once. Shapes may vary without end, hence a limit.
+_REPEATABLE_CALLS = 2000
+
+
+@dataclass(eq=False)
+class Membership:
+    """This rank in one group. `position` counts the collectives that it has made there."""
+
+    group: Group
+    position: int = 0
 
 
 class Recorder:
     """Create one in a rank, before its first group."""
 
-    def __init__(
-        self,
-        rank: Rank,
-        send: Callable[[Event], None],
-        send_soon: Callable[[Event], None],
-        sites: Sites,
-        began: float,
-    ) -> None:
+    def __init__(self, rank: Rank, send: Sender, sites: Sites, began: float) -> None:
+        # Of a call that is repeated, this gets the first, with that one's counts and time.
         self.on_call: Callable[[Call], None] = lambda call: None
         self._rank = rank
         self._send = send
-        self._send_soon = send_soon
+        self._send_waiting = send.shorthand(Waiting)
+        self._send_resumed = send.shorthand(Resumed)
+        self._send_resumed_soon = send.shorthand(Resumed, soon=True)
+        self._repeatable: dict[tuple[Any, ...], tuple[Call, Callable[..., None]]] = {}
         self._sites = sites
         self._clock_offset = time.time() - began - time.perf_counter()
         self._indices = itertools.count()
-        self._positions: Counter[Group] = Counter()
         self._generations = 0
         # Holding a group keeps its sockets open after `destroy_process_group`, which would
         # otherwise break the connection of a peer that is still setting up.
-        self._groups: dict[dist.ProcessGroup, Group] = {}
+        self._groups: dict[dist.ProcessGroup, Membership] = {}
         self._handles: dict[dist.Work, int] = {}
         self._prune_at = _HANDLES_BEFORE_PRUNING
         self._backward_pass = -1
@@ -72,32 +78,26 @@ class Recorder:
 
     def site(self) -> SourceLine | None:
         """The user's line that is running."""
-        return self._sites.innermost(stack.positions(stack.frames()))
+        return stack.site(self._sites)
 
-    def group(self, process_group: dist.ProcessGroup) -> Group | None:
+    def membership(self, process_group: dist.ProcessGroup) -> Membership | None:
         return self._groups.get(process_group)
 
-    def position(self, group: Group) -> int:
-        """How many collectives this rank has made on the group."""
-        return self._positions[group]
-
     def _on_operator(self, name: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-        group = self._groups.get(torch_private.unbox_group(arguments["process_group"]))
-        if group is None:  # not made by init_process_group or new_group: its members are unknown
+        member = self._groups.get(torch_private.unbox_group(arguments["process_group"]))
+        if member is None:  # not made by init_process_group or new_group: its members are unknown
             return proceed()
-        frames = stack.frames()
-        ddp_caller = stack.ddp_caller(frames)
-        origin = stack.origin(frames)
+        site, origin, ddp_caller = stack.place(self._sites)
         if origin == DDP_GRADIENT_SYNC:
             self._note_gradient_sync()
         if ddp_caller == DDP_GRADIENT_SYNC and name == "allreduce_":
             fields = operators.describe_bucket(arguments)
         else:
-            fields = operators.describe(name, arguments, group)
+            fields = operators.describe(name, arguments, member.group)
+        position = 0
         if fields["op"] not in POINT_TO_POINT:
-            self._positions[group] += 1
-            fields["position"] = self._positions[group]
-        index = self._report(group, frames, origin, **fields)
+            position = member.position = member.position + 1
+        index = self._report(member, position, site, origin, fields)
 
         if name == "monitored_barrier_":  # the one operator that blocks and returns no handle
             with self._waiting(index):
@@ -119,37 +119,50 @@ class Recorder:
             return proceed()
         if not ranks:
             self._generations += 1
-        group = Group(name, tuple(ranks or range(size)), self._generations - 1)
-        if ranks:
-            index = self._report(group, stack.frames(), None, op="new_group")
-        else:
-            index = self._report(group, stack.frames(), None, op="init_process_group", peer=place)
-        with self._waiting(index):
+        member = Membership(Group(name, tuple(ranks or range(size)), self._generations - 1))
+        fields = {"op": "new_group"} if ranks else {"op": "init_process_group", "peer": place}
+        with self._waiting(self._report(member, 0, self.site(), None, fields)):
             created = proceed()
         if isinstance(created[0], dist.ProcessGroup):
-            self._groups[created[0]] = group
+            self._groups[created[0]] = member
         return created
 
-    def _report(self, group: Group, frames: list[Any], origin: str | None, **fields: Any) -> int:
+    def _report(
+        self,
+        member: Membership,
+        position: int,
+        site: SourceLine | None,
+        origin: str | None,
+        fields: Mapping[str, Any],
+    ) -> int:
         in_backward = torch_private.backward_pass() != -1
         if not in_backward and threading.current_thread() is not threading.main_thread():
             self._calls_from_threads = True
         if origin is None and (error := sys.exception()):
             origin = f"while handling {type(error).__name__}: {error}".splitlines()[0][:200]
-        call = Call(
-            rank=self._rank,
-            index=next(self._indices),
-            group=group,
-            site=self._sites.innermost(stack.positions(frames)),
-            origin=origin,
-            in_backward=in_backward,
-            synced_steps=self._synced_steps,
-            start=self.now(),
-            **fields,
-        )
-        self._send(call)
+        index = next(self._indices)
+        key = (member, id(site), origin, in_backward, *fields.values())  # `Sites` keeps each site
+        if known := self._repeatable.get(key):
+            call, send_again = known
+            send_again(index, position, self._synced_steps, self.now())
+        else:
+            call = Call(
+                rank=self._rank,
+                index=index,
+                group=member.group,
+                position=position,
+                site=site,
+                origin=origin,
+                in_backward=in_backward,
+                synced_steps=self._synced_steps,
+                start=self.now(),
+                **fields,
+            )
+            if len(self._repeatable) < _REPEATABLE_CALLS:
+                self._repeatable[key] = call, self._send.shorthand(call.again)
+            self._send(call)
         self.on_call(call)
-        return call.index
+        return index
 
     def _note_gradient_sync(self) -> None:
         """DDP waits for its buckets in a callback that it queues after the last one.
@@ -164,8 +177,8 @@ class Recorder:
         self._gradient_calls = []
 
         def before_ddp_waits() -> None:
-            self._send(Waiting(tuple(self._gradient_calls), self.now()))
-            torch_private.after_backward(lambda: self._send_soon(Resumed(self.now())))
+            self._send_waiting(tuple(self._gradient_calls), self.now())
+            torch_private.after_backward(lambda: self._send_resumed_soon(self.now(), True))
 
         torch_private.after_backward(before_ddp_waits)
 
@@ -194,10 +207,10 @@ class Recorder:
         if self._calls_from_threads:  # one thread's wait says nothing about the whole rank
             yield
             return
-        self._send(Waiting((index,), self.now()))
+        self._send_waiting((index,), self.now())
         complete = False
         try:
             yield
             complete = True
         finally:
-            self._send(Resumed(self.now(), complete))
+            self._send_resumed(self.now(), complete)

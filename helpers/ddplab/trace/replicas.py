@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddplab import torch_private
 from ddplab.trace import checksums
+from ddplab.trace.channel import Sender
 from ddplab.trace.events import SourceLine
-from ddplab.trace.observations import Checksums, Inputs, ModelId, Observation, Wrapped
-from ddplab.trace.recorder import Recorder
+from ddplab.trace.observations import Checksums, Inputs, ModelId, Wrapped
+from ddplab.trace.recorder import Membership, Recorder
 
 _INPUTS_WATCHED = 8
 
@@ -19,71 +21,73 @@ _INPUTS_WATCHED = 8
 class Replica:
     """This rank's copy of one model. It holds the parameters, but neither module nor wrapper."""
 
-    def __init__(
-        self, wrapper: DistributedDataParallel, model: ModelId, note: Callable[[Observation], None]
-    ) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, member: Membership, send: Sender) -> None:
         named = {
             name: parameter
             for name, parameter in wrapper.module.named_parameters()
             if name not in wrapper.parameters_to_ignore
         }
-        self.model = model
+        self.model: ModelId = (member.group, member.position)
         self.parameters = list(named.values())
         self.ids = set(map(id, self.parameters))
         self.inputs_seen = 0
         self._sums = [checksums.ParameterSum(parameter) for parameter in self.parameters]
-        self._note = note
+        self._member = member
+        self._send = send
+        self._send_checksums = send.shorthand(partial(Checksums, self.model), soon=True)
+        self._send_after_step: dict[int, Callable[..., None]] = {}  # by the id of the step's site
         self._steps = 0
         self._syncs = 0
         self._synced = False
         self._moment = (0, 0)
         self._after_step: tuple[int, tuple[int, ...]] | None = None
-        note(Wrapped(model, tuple(named)))
+        send.soon(Wrapped(self.model, tuple(named)))
 
     def _values(self) -> tuple[int, ...]:
-        return tuple(checksum() for checksum in self._sums)
+        return tuple([checksum() for checksum in self._sums])
 
     def _version(self) -> int:
         return sum(map(torch_private.version, self.parameters))
 
-    def synced(self, position: int) -> None:
+    def synced(self) -> None:
         """Gradients are averaged only for replicas that are equal, whoever updates them."""
         version, values = self._after_step or (-1, ())
         if version != self._version():
             values = self._values()
         self._after_step, self._synced = None, True
-        self._note(Checksums(self.model, (position, 0), values, self._steps or self._syncs))
+        self._send_checksums((self._member.position, 0), values, self._steps or self._syncs)
         self._syncs += 1
 
-    def stepped(self, position: int, site: SourceLine | None) -> None:
+    def stepped(self, site: SourceLine | None) -> None:
+        position = self._member.position
         # Steps are named by the group's position, because under Join ranks take unequal numbers.
         self._moment = (position, self._moment[1] + 1 if self._moment[0] == position else 1)
         self._steps += 1
         values = self._values()
-        self._note(
-            Checksums(self.model, self._moment, values, self._steps, True, self._synced, site)
-        )
+        if id(site) not in self._send_after_step:
+            make = partial(Checksums, self.model, site=site)
+            self._send_after_step[id(site)] = self._send.shorthand(make, soon=True)
+        self._send_after_step[id(site)](self._moment, values, self._steps, True, self._synced)
         self._after_step, self._synced = (self._version(), values), False
 
     def close(self) -> None:
-        self._note(Checksums(self.model, None, self._values(), self._steps))
+        self._send_checksums(None, self._values(), self._steps)
 
 
 class Replicas:
     """All of a rank's replicas."""
 
-    def __init__(self, recorder: Recorder, note: Callable[[Observation], None]) -> None:
+    def __init__(self, recorder: Recorder, send: Sender) -> None:
         self._recorder = recorder
-        self._note = note
+        self._send = send
         # By the wrapped module's id: training may go on through it when the wrapper is gone.
         self._by_module: dict[int, Replica] = {}
         self._armed: list[Replica] = []
 
     def add(self, wrapper: DistributedDataParallel) -> None:
-        if group := self._recorder.group(wrapper.process_group):
+        if member := self._recorder.membership(wrapper.process_group):
             key = id(wrapper.module)
-            model = (group, self._recorder.position(group))
-            self._by_module[key] = Replica(wrapper, model, self._note)
+            self._by_module[key] = Replica(wrapper, member, self._send)
             weakref.finalize(wrapper.module, self._close, key).atexit = False
 
     def _close(self, key: int) -> None:
@@ -105,17 +109,17 @@ class Replicas:
             parts = checksums.columns(args)
             varied = parts and len(set(map(checksums.of_value, parts[0][:4]))) > 1
             value = hash(tuple(map(checksums.of_value, parts))) if varied else None
-            self._note(Inputs(replica.model, value, self._recorder.site()))
+            self._send.soon(Inputs(replica.model, value, self._recorder.site()))
 
     def synced(self) -> ModelId | None:
         """Called after a backward pass in which DDP reduced gradients. Says for which model."""
         armed, self._armed = self._armed, []
         for replica in armed:
-            replica.synced(self._recorder.position(replica.model[0]))
+            replica.synced()
         return armed[0].model if armed else None
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
         for replica in list(self._by_module.values()):
             owned = (id(p) for group in optimizer.param_groups for p in group["params"])
             if not replica.ids.isdisjoint(owned):
-                replica.stepped(self._recorder.position(replica.model[0]), self._recorder.site())
+                replica.stepped(self._recorder.site())

@@ -38,6 +38,10 @@ def _distance(filename: str) -> int:
     return 2 if filename.startswith(_STANDARD_LIBRARY) else 0
 
 
+def is_users(filename: str) -> bool:
+    return _distance(filename) == 0
+
+
 class Sites:
     """Turns file names and line numbers into `SourceLine`s."""
 

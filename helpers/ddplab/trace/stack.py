@@ -3,14 +3,16 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from functools import cache
+from itertools import takewhile
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
 from ddplab.torch_private import DDP_CALLERS
-from ddplab.trace.events import DDP_GRADIENT_SYNC
+from ddplab.trace.events import DDP_GRADIENT_SYNC, SourceLine
+from ddplab.trace.sites import Sites, is_users
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -25,46 +27,58 @@ _FEATURES = {
 }
 
 
-def frames() -> list[FrameType]:
-    """The stack outside ddplab, innermost first."""
-    found = list(_outwards(sys._getframe()))
+class Place(NamedTuple):
+    """Where a call comes from."""
+
+    site: SourceLine | None
+    origin: str | None  # the PyTorch feature between the user's line and the call
+    ddp_caller: str | None  # which part of DDP's C++ code is making the call, if it is
+
+
+def site(sites: Sites) -> SourceLine | None:
+    """The user's line that is running."""
+    return _site(sites, _frames())
+
+
+def place(sites: Sites) -> Place:
+    frames = _frames()
+    ddp_caller = origin = None
+    if frames and in_torch(frames[0]):
+        ddp_caller = origin = DDP_CALLERS.get(frames[0].f_code.co_name)
+    for frame in takewhile(in_torch, frames):
+        origin = _feature(frame.f_code.co_filename, frame.f_code.co_name) or origin
+    return Place(_site(sites, frames), origin, ddp_caller)
+
+
+def _site(sites: Sites, frames: list[FrameType]) -> SourceLine | None:
+    if frames and is_users(frames[-1].f_code.co_filename):
+        frames = frames[-1:]
+    return sites.innermost([(frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames])
+
+
+def _frames() -> list[FrameType]:
+    """The stack outside ddplab, from the innermost frame to the first of the user's."""
+    found = _outwards(sys._getframe(2))
     if not found and threading.current_thread() is not threading.main_thread():
         # On a GPU, backward runs in a thread of its own that has no Python frames.
-        found = list(_outwards(sys._current_frames()[threading.main_thread().ident or 0]))
+        found = _outwards(sys._current_frames()[threading.main_thread().ident or 0])
     return found
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def _outwards(frame: FrameType | None) -> list[FrameType]:
+    found = []
     while frame is not None:
-        code = frame.f_code
-        if not code.co_filename.startswith(_OURS):
-            yield frame
+        filename = frame.f_code.co_filename
+        if not filename.startswith(_OURS):
+            found.append(frame)
+            if is_users(filename):
+                break
         frame = frame.f_back
-
-
-def positions(stack: list[FrameType]) -> Iterator[tuple[str, int]]:
-    return ((frame.f_code.co_filename, frame.f_lineno or 0) for frame in stack)
+    return found
 
 
 def in_torch(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_TORCH)
-
-
-def ddp_caller(stack: list[FrameType]) -> str | None:
-    """Which part of DDP's C++ code is making the call, if it is."""
-    if stack and in_torch(stack[0]):
-        return DDP_CALLERS.get(stack[0].f_code.co_name)
-    return None
-
-
-def origin(stack: list[FrameType]) -> str | None:
-    """The PyTorch feature between the user's line and the call, if there is one."""
-    found = ddp_caller(stack)
-    for frame in stack:
-        if not in_torch(frame):
-            break
-        found = _feature(frame.f_code.co_filename, frame.f_code.co_name) or found
-    return found
 
 
 @cache
