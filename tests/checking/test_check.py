@@ -82,6 +82,23 @@ def test_a_finale_waits_for_what_does_not_pass(capsys):
     assert capsys.readouterr().out.endswith("waiting for best_rank to pass.\n")
 
 
+def test_a_finale_checks_again_only_what_has_changed(tmp_path):
+    log = tmp_path / "calls"
+    helpers = {"mean": mean_by_objects}
+
+    def answer(values):
+        log.touch()
+        return helpers["mean"](values)
+
+    check("global_mean", answer)
+    log.unlink()
+    assert ready(global_mean=answer)
+    assert not log.exists()
+    helpers["mean"] = mean_of_means
+    assert not ready(global_mean=answer)
+    assert log.exists()
+
+
 class EqualsEverything(str):
     def __eq__(self, other):
         return True

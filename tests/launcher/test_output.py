@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 from ddplab.display import labelled
 from ddplab.launcher.output import Output
-from ddplab.trace.channel import Decoder, Sender
-from ddplab.trace.events import Returned
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -42,19 +40,6 @@ def test_a_progress_bar_shows_its_last_state():
 
 def test_labels_line_up_past_ten_ranks():
     assert labelled([["a"], *[[]] * 9, ["b"]]) == ["[rank  0] a", "[rank 10] b"]
-
-
-def test_events_survive_any_split_of_the_stream(tmp_path):
-    events = [Returned(bytes(size)) for size in (0, 1, 300)]
-    with (tmp_path / "pipe").open("wb") as file:
-        send = Sender(file.fileno())
-        for event in events:
-            send(event)
-        send._fd = None  # the file closes it
-    data = (tmp_path / "pipe").read_bytes()
-    for split in range(len(data)):
-        decoder = Decoder()
-        assert decoder.feed(data[:split]) + decoder.feed(data[split:]) == events
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not on PATH")

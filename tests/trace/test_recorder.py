@@ -85,6 +85,24 @@ def test_an_async_call_shows_when_it_was_waited_for():
     assert overlapped.start < at_once.start < at_once.end <= overlapped.waited
 
 
+def test_a_repeated_call_has_its_own_counts_and_times_however_many_kinds_there_are():
+    sizes = [1, 2, 1, 3, 4, 5, 1, 5, 4]
+
+    def main():
+        from ddplab.trace import recorder
+
+        recorder._REPEATABLE_CALLS = 3
+        for size in sizes:
+            dist.all_reduce(torch.ones(size))
+
+    trace = launch(main).trace[1]
+    assert [call.shapes for call in trace] == [((size,),) for size in sizes]
+    assert [call.position for call in trace] == list(range(1, len(sizes) + 1))
+    assert [call.index for call in trace] == list(range(1, len(sizes) + 1))
+    times = [time for call in trace for time in (call.start, call.waited, call.end)]
+    assert times == sorted(set(times))
+
+
 def test_a_long_trace_keeps_its_latest_calls(monkeypatch):
     monkeypatch.setattr(record, "TRACE_LIMIT", 10)
     run = launch(lambda: [dist.barrier() for _ in range(25)])

@@ -1,5 +1,6 @@
 """What a lesson calls: `check`, `hint` and `ready`."""
 
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +11,14 @@ from ddpgrade.checking.remembering import remembered
 from ddpgrade.checking.verdict import CheckFailed, Wrong, announce_pass
 from ddplab.diagnose.wording import listed
 from ddplab.display import show_note
+from ddplab.launcher import shipping
 
 # nbgrader interrupts a cell after 180 s, and then the student would learn nothing from it.
 _DEADLINE_SECONDS = 120
 
 _hints_given: Counter[str] = Counter()
+# By exercise: what the ranks were sent, if it passed the latest visible check.
+_passed: dict[str, bytes | None] = {}
 
 
 def check(
@@ -34,9 +38,27 @@ def check(
     sizes = exercise.world_sizes if world_sizes is None else tuple(world_sizes)
     if not sizes:
         raise ValueError("world_sizes is empty, so nothing would be checked.")
-    with remembered(exercise.id, "passed", visible=seed == 0 and world_sizes is None):
-        _judge(exercise, answer, seed, sizes, timeout or exercise.timeout)
+    visible = seed == 0 and world_sizes is None
+    with remembered(exercise.id, "passed", visible):
+        if visible:
+            _judge_visibly(exercise, answer, timeout or exercise.timeout)
+        else:
+            _judge(exercise, answer, seed, sizes, timeout or exercise.timeout)
     announce_pass(exercise.id, f"passed on {listed(sizes)} rank{'s' * (sizes != (1,))}.")
+
+
+def _judge_visibly(exercise: Exercise, answer: Any, timeout: float) -> None:
+    _passed.pop(exercise.id, None)
+    _judge(exercise, answer, 0, exercise.world_sizes, timeout)
+    _passed[exercise.id] = _fingerprint(answer)
+
+
+def _fingerprint(answer: Any) -> bytes | None:
+    """It covers the notebook's helpers and values that the answer uses, as they are now."""
+    try:
+        return hashlib.sha256(shipping.pack_call(answer, ()).code).digest()
+    except shipping.Unshippable:
+        return None
 
 
 def _judge(
@@ -69,12 +91,17 @@ def hint(exercise_id: str) -> None:
 
 
 def ready(**answers: Any) -> bool:
-    """Whether all these answers, named by exercise id, pass. If not, says which don't."""
+    """Whether all these answers, named by exercise id, pass. If not, says which don't.
+
+    An answer that has passed its check, and hasn't changed since, isn't checked again.
+    """
     waiting = []
     for exercise_id, answer in answers.items():
         exercise = find(exercise_id)
+        if (passed := _passed.get(exercise.id)) and passed == _fingerprint(answer):
+            continue
         try:
-            _judge(exercise, answer, 0, exercise.world_sizes, exercise.timeout)
+            _judge_visibly(exercise, answer, exercise.timeout)
         except CheckFailed:
             waiting.append(exercise_id)
     if waiting:
