@@ -27,6 +27,7 @@ def _find(module: str, path: str) -> Any:
 
 
 _c10d = "torch.distributed.distributed_c10d"
+_DDP = "DistributedDataParallel"
 _op_names = _find("torch", "_C._dispatch_get_all_op_names")
 _BACKEND_SELECT = _find("torch", "_C.DispatchKey.BackendSelect")
 _BELOW_BACKEND_SELECT = _find("torch", "_C._dispatch_keyset_full_after")(_BACKEND_SELECT)
@@ -47,11 +48,14 @@ cuda_index: Callable[[Any], int] = _find("torch.cuda", "_get_device_index")
 
 # The Python function that is running when DDP's C++ code issues a collective.
 DDP_CALLERS = {
-    "_verify_param_shape_across_processes": events.DDP_CONSTRUCTION,
-    "_sync_params_and_buffers": events.DDP_CONSTRUCTION,
-    "_distributed_broadcast_coalesced": events.DDP_BUFFER_BROADCAST,
-    "_pre_forward": events.DDP_BUCKET_REBUILD,
-    "_engine_run_backward": events.DDP_GRADIENT_SYNC,
+    _find(f"torch.{module}", function).__name__: origin
+    for module, function, origin in [
+        ("distributed.utils", "_verify_param_shape_across_processes", events.DDP_CONSTRUCTION),
+        ("distributed.utils", "_sync_params_and_buffers", events.DDP_CONSTRUCTION),
+        ("nn.parallel", f"{_DDP}._distributed_broadcast_coalesced", events.DDP_BUFFER_BROADCAST),
+        ("nn.parallel", f"{_DDP}._pre_forward", events.DDP_BUCKET_REBUILD),
+        ("autograd.graph", "_engine_run_backward", events.DDP_GRADIENT_SYNC),
+    ]
 }
 
 # Imported by the first optimizer or DDP model of a process, at a cost of seconds.
@@ -68,13 +72,14 @@ def intercept_c10d(names: set[str], interceptor: Interceptor) -> None:
     """
 
     def register(name: str) -> None:
-        op = getattr(torch.ops.c10d, name).default
-        parameters = [argument.name for argument in op._schema.arguments]
+        path = f"ops.c10d.{name}.default"
+        redispatch = _find("torch", f"{path}.redispatch")
+        parameters = [argument.name for argument in _find("torch", f"{path}._schema").arguments]
 
         def kernel(keys: Any, *args: Any) -> Any:
             arguments = dict(zip(parameters, args, strict=False))
             below = keys & _BELOW_BACKEND_SELECT
-            return interceptor(name, arguments, lambda: op.redispatch(below, *args))
+            return interceptor(name, arguments, lambda: redispatch(below, *args))
 
         _library.impl(name, kernel, "BackendSelect", with_keyset=True)
 

@@ -1,6 +1,8 @@
 """Functions and classes that exist only in a kernel."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -97,3 +99,24 @@ def test_batch_runners_get_no_progress(kernel):
     reply = kernel.run(LONG_RUN)
     assert reply.of("update_display_data") == []
     assert reply.text == "[rank 0] epoch 1\n[rank 1] epoch 1\n"
+
+
+@pytest.mark.slow
+def test_eight_kernels_launch_at_once(tmp_path):
+    """Each starts its server and its ranks in the same instant, and gets its own results."""
+    together = threading.Barrier(8, timeout=180)
+
+    def student(number):
+        with kernel_in(tmp_path) as kernel:
+            kernel.run(
+                "import torch\nfrom ddplab import launch\n"
+                "def total(value):\n    torch.distributed.all_reduce(x := torch.tensor(value))\n"
+                "    return int(x)"
+            )
+            together.wait()
+            reply = kernel.run(f"for _ in range(10): print(launch(total, {number}).results)")
+            return reply.text + reply.error
+
+    with ThreadPoolExecutor(8) as pool:
+        shown = list(pool.map(student, range(8)))
+    assert shown == [f"[{2 * number}, {2 * number}]\n" * 10 for number in range(8)]

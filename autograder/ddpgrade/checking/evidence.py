@@ -3,12 +3,14 @@
 import math
 import reprlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ddpgrade.checking.verdict import Wrong
+from ddplab import LaunchError
 from ddplab.diagnose.wording import listed
 
 
@@ -35,6 +37,11 @@ def brief(value: Any) -> str:
 
 def briefly(values: Sequence[Any]) -> str:
     return listed(map(brief, values))
+
+
+def facts(error: LaunchError) -> list[str]:
+    """The diagnosis without its advice, which knows nothing of the exercise."""
+    return str(replace(error.diagnosis, advice="")).splitlines()
 
 
 def require_type(results: Sequence[Any], kind: type, name: str, advice: str = "") -> None:

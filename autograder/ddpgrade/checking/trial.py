@@ -14,6 +14,8 @@ from ddplab.launcher.shipping import Unshippable
 from ddplab.torchrun import TorchrunError
 from ddplab.torchrun_function import Outcome, call_under_torchrun
 
+Answer = Callable[..., Any]  # the student's function or class
+
 _PRINTED_LINES_SHOWN = 8  # of each rank
 
 

@@ -1,5 +1,7 @@
 """A lane for each rank: its own work above, and its communication below."""
 
+from typing import Protocol
+
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -7,8 +9,8 @@ from matplotlib.patches import Patch
 
 from ddplab.diagnose.wording import Diagnosis, name_call
 from ddplab.plots.style import ALERT, FAINT, INK, PAPER, tint
-from ddplab.run import Run
 from ddplab.trace.events import Call
+from ddplab.trace.observations import Span
 
 # They differ in lightness, hatching or row too, so that colour alone carries no meaning.
 _LOOKS = {
@@ -20,8 +22,19 @@ _LOOKS = {
 _WORK, _TALK = (-0.36, 0.34), (0.04, 0.3)  # a row's top and height, within its lane
 
 
-def draw_timeline(run: Run, start: float | None = None, end: float | None = None) -> Figure:
-    figure, axes = plt.subplots(figsize=(9, 1.5 + 0.6 * run.world_size), layout="constrained")
+class Recorded(Protocol):
+    """What a timeline needs of a `Run`."""
+
+    @property
+    def trace(self) -> list[list[Call]]: ...
+    @property
+    def spans(self) -> list[list[Span]]: ...
+    @property
+    def diagnosis(self) -> Diagnosis | None: ...
+
+
+def draw_timeline(run: Recorded, start: float | None = None, end: float | None = None) -> Figure:
+    figure, axes = plt.subplots(figsize=(9, 1.5 + 0.6 * len(run.trace)), layout="constrained")
     plt.close(figure)  # or a notebook would show it twice
     draw_lanes(axes, run)
     axes.set_xlim(start, end)
@@ -35,7 +48,7 @@ def draw_timeline(run: Run, start: float | None = None, end: float | None = None
     return figure
 
 
-def draw_lanes(axes: Axes, run: Run) -> None:
+def draw_lanes(axes: Axes, run: Recorded) -> None:
     """Draw one run into `axes`, so that several can share a figure."""
     times = [time for spans in run.spans for span in spans for time in span[1:] if time]
     times += [
@@ -63,8 +76,8 @@ def draw_lanes(axes: Axes, run: Run) -> None:
         if fault:
             _mark(axes, rank, fault, calls, zero, last, right)
 
-    axes.set(xlim=(0, right), ylim=(run.world_size - 0.5, -0.5))
-    axes.set_yticks(range(run.world_size), [f"rank {rank}" for rank in range(run.world_size)])
+    axes.set(xlim=(0, right), ylim=(len(run.trace) - 0.5, -0.5))
+    axes.set_yticks(range(len(run.trace)), [f"rank {rank}" for rank in range(len(run.trace))])
     axes.set_xlabel("milliseconds", color=FAINT)
     axes.tick_params(colors=INK, left=False)
     axes.spines[["top", "right", "left"]].set_visible(False)

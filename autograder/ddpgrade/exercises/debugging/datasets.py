@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddpgrade.checking.evidence import brief, require_type
+from ddpgrade.checking.evidence import brief, facts, require_type
 from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
-from ddpgrade.exercises.debugging import LESSON, training
+from ddpgrade.exercises.debugging import LESSON
 from ddpgrade.exercises.debugging.training import Answer
 from ddplab import LaunchError
 from ddplab.diagnose.wording import listed
@@ -29,7 +29,7 @@ def _explain_lengths(error: LaunchError) -> Wrong | None:
         return None
     return Wrong(
         "it sends a tensor whose length depends on the rank's own draw.",
-        *training.facts(error),
+        *facts(error),
         "A receiver needs room of the right size. What has the same size on every rank?",
     )
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddpgrade.checking.evidence import brief, close, mine, require_type
+from ddpgrade.checking.evidence import brief, close, facts, mine, require_type
 from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
@@ -52,10 +52,10 @@ def _judge_report(trial: Trial, counts: list[tuple[int, int]], hang: str) -> Non
 
     def explain(error: LaunchError) -> Wrong | None:
         if "ZeroDivisionError" in error.diagnosis.cause:
-            return Wrong("it divides by one rank's own count.", given, *training.facts(error))
+            return Wrong("it divides by one rank's own count.", given, *facts(error))
         if not training.out_of_step(error):
             return None
-        return Wrong(hang, given, *training.facts(error), "Which lines does each rank reach?")
+        return Wrong(hang, given, *facts(error), "Which lines does each rank reach?")
 
     first, *others = trial.run(_report, counts, explain=explain).results
     if not isinstance(first, float):
@@ -95,7 +95,7 @@ def _explain_skip(error: LaunchError) -> Wrong | None:
     return Wrong(
         "the ranks don't skip together.",
         "One rank's loss was not finite, and from then on their calls didn't pair up.",
-        *training.facts(error),
+        *facts(error),
         "How could a rank with a good batch know that it must skip?",
     )
 

@@ -1,7 +1,6 @@
 """What this lesson's checks share: small models, their weights, and words for a hang."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -52,8 +51,3 @@ def out_of_step(error: LaunchError) -> bool:
     """Whether the ranks took different paths, as opposed to passing one line different tensors."""
     sites = {row.site for row in error.diagnosis.evidence}
     return error.kind == "deadlock" or (error.kind == "mismatch" and len(sites) > 1)
-
-
-def facts(error: LaunchError) -> list[str]:
-    """The diagnosis without its advice, which knows nothing of the exercise."""
-    return str(replace(error.diagnosis, advice="")).splitlines()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddpgrade.checking.evidence import brief, briefly, close, mine, require_type
+from ddpgrade.checking.evidence import brief, briefly, close, facts, mine, require_type
 from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
@@ -45,7 +45,7 @@ def _alone(
 
 
 def _explain(error: LaunchError, given: str) -> Wrong | None:
-    seen = (given, *training.facts(error))
+    seen = (given, *facts(error))
     if "has no len()" in error.diagnosis.cause:
         return Wrong("it asks a stream for its length.", *seen, "Count the batches as they come.")
     if error.kind in ("deadlock", "mismatch") and "(Join)" in str(error):
