@@ -66,6 +66,10 @@ class TorchrunError(RuntimeError):
         return error_lines(f"TorchrunError: {self}")
 
 
+class TorchrunTimeout(TorchrunError):
+    """The job ran out of time."""
+
+
 def torchrun(
     script: str | os.PathLike[str],
     *args: object,
@@ -104,13 +108,15 @@ def torchrun(
         ]
         logs = [folder / f"agent-{node}.log" for node in range(nnodes)]
         try:
-            failure = _run_agents(command, _environment(folder), logs, timeout)
+            succeeded = _run_agents(command, _environment(folder), logs, timeout)
         finally:  # what was printed before an interrupt is worth seeing too
             job = TorchrunJob(_attempts(folder, nnodes * nproc_per_node), list(map(_read, logs)))
             if not quiet:
                 _show(job)
-    if failure:
-        raise TorchrunError(failure, job)
+    if succeeded is None:
+        raise TorchrunTimeout(f"torchrun was stopped after {round(timeout, 1):g} seconds.", job)
+    if not succeeded:
+        raise TorchrunError("The script failed under torchrun.", job)
     return job
 
 
@@ -133,8 +139,8 @@ def _environment(folder: Path) -> dict[str, str]:
 
 def _run_agents(
     command: list[str], env: dict[str, str], logs: list[Path], timeout: float
-) -> str | None:
-    """Run an agent for each log, leave no process behind, and say what went wrong, if anything."""
+) -> bool | None:
+    """Run an agent for each log, and leave no process. Whether they succeeded; None if too late."""
     agents: list[psutil.Popen] = []
     descendants: set[psutil.Process] = set()  # remembered, as an orphan can't be traced later
     deadline = time.monotonic() + timeout
@@ -154,14 +160,14 @@ def _run_agents(
         while time.monotonic() < deadline:
             codes = [agent.poll() for agent in agents]
             if any(codes):
-                return "The script failed under torchrun."
+                return False
             if None not in codes:
-                return None
+                return True
             for agent in agents:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     descendants.update(agent.children(recursive=True))
             time.sleep(_POLL_SECONDS)
-        return f"torchrun was stopped after {timeout:g} seconds."
+        return None
     finally:
         kill_all([*agents, *descendants])
         for agent in agents:

@@ -51,3 +51,10 @@ def test_an_error_under_torchrun_shows_the_students_line():
     evidence = "\n".join(failure.value.evidence)
     assert "KeyError: 'no such key'" in evidence
     assert 'return {}["no such key"]' in evidence
+
+
+def test_running_out_of_time_under_torchrun_is_not_called_a_failure_of_the_answer():
+    trial = trial_of(lambda: time.sleep(300))
+    trial.deadline = time.monotonic()
+    with pytest.raises(Wrong, match="the check ran out of time under torchrun"):
+        trial.torchrun(call)

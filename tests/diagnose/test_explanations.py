@@ -28,6 +28,15 @@ def rejoin(backend):
     dist.init_process_group(backend)
 
 
+class AsksForItsRank(list):
+    def __getitem__(self, index):
+        return dist.get_rank()
+
+
+def ask_in_a_spawned_worker():
+    list(DataLoader(AsksForItsRank([0]), num_workers=1, multiprocessing_context="spawn"))
+
+
 def linear():
     return nn.Linear(1, 1)
 
@@ -59,6 +68,11 @@ def test_a_common_error_is_explained(mistake, words):
 def test_a_gpu_that_the_node_lacks_is_explained():
     error = failure(lambda: torch.cuda.set_device(dist.get_rank()), nodes=2, simulated_gpus=1)
     assert "local rank" in error.diagnosis.advice
+
+
+def test_a_spawned_worker_that_asks_for_its_rank_is_explained():
+    error = failure(ask_in_a_spawned_worker, world_size=1)
+    assert "loader worker is never in the group" in error.diagnosis.advice
 
 
 def test_other_errors_get_no_guess():

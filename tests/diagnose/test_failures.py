@@ -48,6 +48,18 @@ def test_broken_case(name, kind, patterns):
         assert re.search(pattern, str(caught.value))
 
 
+def test_an_extra_call_inside_the_training_loop_is_not_blamed_on_the_batches_alone():
+    def main():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        for step in range(5):
+            model(torch.ones(2)).sum().backward()
+            if step == 2 and dist.get_rank() == 1:
+                dist.all_gather_object([None, None], step)
+
+    with pytest.raises(LaunchError, match="an `if` that only rank 1 took"):
+        launch(main)
+
+
 def test_right_cases_raise_no_alarm():
     names = ("daemon_dataloader", "ok_slow_rank", "ok_join_uneven", "ok_subgroups")
     workers, slow, join, subgroups = runs = list(map(run_case, names))

@@ -120,7 +120,7 @@ def test_after_an_interrupt_and_then_a_killed_kernel(tmp_path, method):
             os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
             eventually(lambda: notes.nothing_is_left() and all(map(is_gone, notes.parents)))
         finally:
-            os.kill(int(forked.text), signal.SIGKILL)
+            os.kill(int(forked.stream("stdout")), signal.SIGKILL)
 
 
 def test_after_a_restart(tmp_path):

@@ -11,7 +11,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError, Run, launch
 from ddplab.display import labelled
 from ddplab.launcher.shipping import Unshippable
-from ddplab.torchrun import TorchrunError
+from ddplab.torchrun import TorchrunError, TorchrunTimeout
 from ddplab.torchrun_function import Outcome, call_under_torchrun
 
 Answer = Callable[..., Any]  # the student's function or class
@@ -101,6 +101,13 @@ class Trial:
                 max_restarts=max_restarts,
                 timeout=self._seconds_left(),
             )
+        except TorchrunTimeout:
+            raise Wrong(
+                f"the check ran out of time under torchrun, on {self.world_size} ranks.",
+                "Until then it had found no fault. Starting real torchrun is heavy work, so if "
+                "this machine is busy, run the check again when it isn't. If it is idle, look for "
+                "a wait that never ends in a fresh interpreter.",
+            ) from None
         except TorchrunError as error:
             raise Wrong(
                 f"it fails under torchrun on {self.world_size} ranks.", *str(error).splitlines()

@@ -30,9 +30,12 @@ _EXPLANATIONS = {
         "device_ids is for a model that is already on that GPU. Move it first; on the CPU, leave "
         "device_ids out."
     ),
+    r"(?s)DataLoader worker.*Default process group has not been initialized": (
+        "A spawned loader worker is never in the group. Ask for the rank before the loader starts, "
+        "and keep it in the dataset."
+    ),
     r"Default process group has not been initialized": (
-        "Every rank must join the group first, with dist.init_process_group. A spawned loader "
-        "worker is never in it."
+        "Every rank must join the group first, with dist.init_process_group."
     ),
     r"initialize the default process group twice": (
         "This rank has joined already. launch does that unless it is given init=False."

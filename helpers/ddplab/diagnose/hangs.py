@@ -14,6 +14,7 @@ _SAME_ORDER = (
     "ones in the same order. Look for an `if` or a loop that differs between ranks."
 )
 _EVERY_NEW_GROUP = "Every rank must make every new_group call, in the same order, member or not."
+_DDP_ORIGINS = (events.DDP_GRADIENT_SYNC, events.DDP_BUFFER_BROADCAST, events.DDP_BUCKET_REBUILD)
 
 # For each kind of difference: how to name it, and what to try.
 _DIFFERENCES = {
@@ -166,7 +167,11 @@ def _ddp_advice(record: Record, calls: Collection[Call], steps: Mapping[Rank, in
         )
         counts = [f"{ahead.capitalize()} ran {most} backward pass{'es' * (most != 1)}"]
         counts += [f"{ranks} ran {count}" for count, ranks in behind]
-        return f"{listed(counts)}. Give each rank the same number of batches, or use Join."
+        advice = f"{listed(counts)}. Give each rank the same number of batches, or use Join."
+        # A rank that has left its loop looks just like one that makes an extra call inside it.
+        if own := [c.rank for c in calls if steps[c.rank] < most and c.origin not in _DDP_ORIGINS]:
+            advice += f"\nIf they have as many, look for an `if` that only {name_ranks(own)} took."
+        return advice
     if origins & {events.DDP_BUFFER_BROADCAST, events.DDP_BUCKET_REBUILD}:
         return (
             "A forward pass through DDP can communicate, so every rank must make it. Give each "

@@ -29,7 +29,8 @@ class Progress:
         if not self._watched or now < self._due:
             return
         self._due = now + _REDRAW_SECONDS
-        lines = [f"Running on {len(outputs)} ranks, {now - self._began:.0f} s"]
+        count = len(outputs)
+        lines = [f"Running on {count} rank{'s' * (count != 1)}, {now - self._began:.0f} s"]
         for rank, output in enumerate(outputs):
             latest = "".join(output.lines()[-1:])[:100]
             lines.append(f"[rank {rank}] {_status(record, rank):32} {latest}")

@@ -4,7 +4,8 @@ import itertools
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -33,10 +34,25 @@ def prepare(folder: Folder, rank: Rank, is_script: bool) -> None:
                 "would wait there for 30 minutes. The launcher sets MASTER_ADDR and MASTER_PORT; "
                 "use them as they are."
             )
+        # From torch 2.14, rank 0 serves a store of its own unless these name the one it is given.
+        with _environment(MASTER_ADDR=host, MASTER_PORT=served_port):
+            store = proceed(int(served_port))
         # Without a fresh prefix, a second group would read the first one's addresses.
-        return dist.PrefixStore(f"attempt{next(attempts)}", proceed(int(served_port)))
+        return dist.PrefixStore(f"attempt{next(attempts)}", store)
 
     torch_private.intercept_store_connection(connect)
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _serve(folder: Folder) -> None:
