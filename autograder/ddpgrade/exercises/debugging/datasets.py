@@ -7,10 +7,9 @@ import torch.distributed as dist
 
 from ddpgrade.checking.evidence import brief, facts, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON
-from ddpgrade.exercises.debugging.training import Answer
 from ddplab import LaunchError
 from ddplab.diagnose.wording import listed
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from ddpgrade.checking.evidence import close, mine
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
-from ddpgrade.exercises.debugging.training import FEATURES, ROWS, Answer, Batch
+from ddpgrade.exercises.debugging.training import FEATURES, ROWS, Batch
 
 _LR = 0.02
 # The size of the targets, and so of the loss, in each step on rank 0 and on the last rank. Rank

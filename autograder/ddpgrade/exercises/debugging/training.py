@@ -1,7 +1,6 @@
 """What this lesson's checks share: small models, their weights, and words for a hang."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -9,7 +8,6 @@ from torch import nn
 from ddpgrade.checking.trial import Trial
 from ddplab import LaunchError
 
-Answer = Callable[..., Any]
 Batch = tuple[torch.Tensor, torch.Tensor]
 M = TypeVar("M", bound=nn.Module)
 

@@ -10,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade.checking.evidence import brief, briefly, close, facts, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
-from ddpgrade.exercises.debugging.training import Answer, Batch
+from ddpgrade.exercises.debugging.training import Batch
 from ddplab import LaunchError
 from ddplab.diagnose.wording import listed
 

@@ -8,10 +8,10 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade.checking.evidence import mine
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
-from ddpgrade.exercises.debugging.training import FEATURES, Answer
+from ddpgrade.exercises.debugging.training import FEATURES
 from ddplab import LaunchError
 from ddplab.diagnose.wording import listed
 

@@ -10,11 +10,10 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
 
-Answer = Callable[..., Any]
 AnyCase = TypeVar("AnyCase")
 
 

@@ -7,11 +7,10 @@ import torch
 
 from ddpgrade.checking.evidence import brief, close, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
 from ddpgrade.exercises.evaluation.cases import (
-    Answer,
     Case,
     Outcome,
     counted,

@@ -14,10 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.checking.evidence import brief, close
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
-from ddpgrade.exercises.evaluation.cases import Answer
 from ddplab.gpus import where
 
 State = dict[str, torch.Tensor]

@@ -9,10 +9,10 @@ from torch.utils.data import DistributedSampler
 
 from ddpgrade.checking.evidence import brief, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
-from ddpgrade.exercises.evaluation.cases import Answer, counted, dataset_sizes, small_sizes
+from ddpgrade.exercises.evaluation.cases import counted, dataset_sizes, small_sizes
 
 
 @dataclass(frozen=True)

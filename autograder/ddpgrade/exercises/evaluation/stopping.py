@@ -6,10 +6,10 @@ from typing import Any
 
 from ddpgrade.checking.evidence import briefly, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
-from ddpgrade.exercises.evaluation.cases import Answer, judge_cases
+from ddpgrade.exercises.evaluation.cases import judge_cases
 from ddplab.diagnose.wording import listed
 
 

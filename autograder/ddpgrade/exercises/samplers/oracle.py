@@ -1,6 +1,6 @@
 """Torch's sampler as the judge of the student's, and kept out of the student's reach."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch.utils.data import DistributedSampler
@@ -8,8 +8,6 @@ from torch.utils.data import DistributedSampler
 from ddpgrade.checking.evidence import brief
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
-
-Answer = Callable[..., Any]
 
 _BORROWED = "DistributedSampler is switched off in this exercise"
 _ITEMS_SHOWN = 14

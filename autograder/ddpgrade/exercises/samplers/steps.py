@@ -7,11 +7,10 @@ import torch.distributed as dist
 
 from ddpgrade.checking.evidence import require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.samplers import LESSON
 from ddpgrade.exercises.samplers.oracle import (
-    Answer,
     explain_borrowing,
     require_ints,
     shown,

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ddpgrade.checking.evidence import brief
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.samplers import LESSON
-from ddpgrade.exercises.samplers.oracle import Answer, shown
+from ddpgrade.exercises.samplers.oracle import shown
 from ddplab import LaunchError
 from ddplab.diagnose.wording import listed
 

@@ -7,7 +7,7 @@ doesn't matter how the optimizer is built, where it puts its state, or what `sta
 import copy
 import gc
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +19,10 @@ from torch.nn.utils import parameters_to_vector
 from torch.optim import optimizer as optimizers
 
 from ddpgrade.checking.evidence import close
+from ddpgrade.checking.trial import Answer
 from ddplab.plots.footprint import bytes_of, live_bytes
 
 Shapes = Sequence[tuple[int, ...]]
-Answer = Callable[..., Any]
 
 _SGD_OPTIONS = {"lr": 0.1, "weight_decay": 0.1}  # Adam would hide a gradient of the wrong size
 _ADAMW_OPTIONS = {"lr": 0.05, "betas": (0.7, 0.9), "weight_decay": 0.2}

@@ -1,6 +1,5 @@
 """Which GPU a rank takes, and how its model gets there and into DDP."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.checking.evidence import close, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.wrapping import LESSON
 from ddpgrade.exercises.wrapping.models import (
@@ -24,8 +23,6 @@ from ddpgrade.exercises.wrapping.models import (
 from ddplab import LaunchError, Run
 from ddplab.diagnose.wording import listed
 from ddplab.gpus import simulated_gpu, where
-
-Answer = Callable[..., Any]
 
 
 def _cluster(trial: Trial) -> dict[str, Any]:
