@@ -17,7 +17,7 @@ from ddplab.torchrun import kill_all
 
 JOB = Path(__file__).with_name("timed_steps.py")
 STOCK = "import sys; from ddplab.torchrun import torchrun; torchrun(*sys.argv[1:], timeout=3600)"
-STARTS, TURNS = 8, 10
+STARTS, TURNS = 8, 8
 
 
 @contextmanager

@@ -44,6 +44,7 @@ _CHUNKS_QUEUED = 256
 _SHORT_LAUNCH_SECONDS = 1.0
 _GATHER_SECONDS = 0.1
 _SMALL_CHUNK = 1 << 14
+_FOR_FINDINGS = (Wrapped, Checksums, Inputs, Pass)
 
 
 class Supervisor:
@@ -165,7 +166,7 @@ class Supervisor:
             except queue.Empty:
                 return False
             for event in self._decoders[rank].feed(chunk) if chunk else [Died()]:
-                if not isinstance(event, Wrapped | Checksums | Inputs | Pass):
+                if not isinstance(event, _FOR_FINDINGS):
                     self.record.add(rank, event)
                 elif self._job.diagnose:
                     self.collector.add(rank, event)
