@@ -17,49 +17,57 @@ from ddplab.torchrun import kill_all
 
 JOB = Path(__file__).with_name("timed_steps.py")
 STOCK = "import sys; from ddplab.torchrun import torchrun; torchrun(*sys.argv[1:], timeout=3600)"
-STARTS, TURNS = 8, 8
+STARTS, TURNS, STEPS = 6, 40, 20
+# Whether glibc gives a step's memory back, to fault it in again, is luck that lasts a whole process
+# and outweighs what is measured. So both jobs keep theirs.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 @contextmanager
 def job(recorded: bool, batch: int) -> Iterator[Callable[[int], float]]:
-    """A function that trains an epoch. Between calls all of the job's processes stand still, so
-    that what a launcher puts off is charged to its own next epoch, and never to the rival's."""
+    """A function that takes some steps. Between calls all of the job's processes stand still, so
+    that what a launcher puts off is charged to its own next turn, and never to the rival's."""
     ours = [Path(sys.executable).with_name("ddplab"), "run", "-n", "2"]
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("go", "times"):
+        for name in ("go0", "go1", "times"):
             os.mkfifo(Path(folder, name))
         command = [*(ours if recorded else [sys.executable, "-c", STOCK]), JOB, str(batch), folder]
-        started = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        started = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | KEEP_MEMORY)
         try:
-            with Path(folder, "go").open("w") as go, Path(folder, "times").open() as times:
+            with (
+                Path(folder, "go0").open("w") as first,
+                Path(folder, "go1").open("w") as second,
+                Path(folder, "times").open() as times,
+            ):
                 processes = started.children(recursive=True)
                 if recorded:
                     processes.append(started)
                 else:  # it only watches torchrun, and is no part of it
                     started.suspend()
 
-                def epoch(number: int) -> float:
+                def turn(steps: int) -> float:
                     for process in processes:
                         process.resume()
-                    print(number, file=go, flush=True)
+                    for go in (first, second):
+                        print(steps, file=go, flush=True)
                     milliseconds = float(times.readline())
                     for process in processes:
                         process.suspend()
                     return milliseconds
 
-                epoch(0)  # to warm up
-                yield epoch
+                turn(150)  # to warm up
+                yield turn
         finally:
             kill_all([started])
             started.wait()
 
 
 def step_time(batch: int) -> bool:
-    """The two jobs take turns each second, so that drift in the machine's speed hits both alike."""
+    """The two jobs take short turns, so that drift in the machine's speed hits both alike."""
     stock, costs = [], []
     for _ in range(STARTS):
         with job(False, batch) as plain, job(True, batch) as recorded:
-            turns = [(plain(number), recorded(number)) for number in range(1, TURNS + 1)]
+            turns = [(plain(STEPS), recorded(STEPS)) for _ in range(TURNS)]
         stock.append(statistics.median(before for before, _ in turns))
         costs.append(statistics.median(after / before - 1 for before, after in turns))
     cost, error = statistics.mean(costs), statistics.stdev(costs) / len(costs) ** 0.5

@@ -1,11 +1,13 @@
 """A plain torchrun script that trains when it is told to, and says how long its steps took.
 
-Its arguments are the batch size and a folder with two named pipes. For each line in `go`, it
-trains for an epoch, and rank 0 writes the mean step to `times`, in ms.
+Its arguments are the batch size and a folder of named pipes. Each line in a rank's `go` is a number
+of steps to take, after which rank 0 writes their mean to `times`, in ms.
 """
 
+import itertools
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -27,26 +29,20 @@ model = DDP(nn.Sequential(nn.Linear(64, 320), nn.ReLU(), *hidden, nn.Linear(320,
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-7)
 
 
-def train(epoch: int) -> float:
-    dist.barrier()
-    began = time.perf_counter()
-    sampler.set_epoch(epoch)
-    for inputs, targets in loader:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-    return 1000 * (time.perf_counter() - began) / len(loader)
+def batches() -> Iterator[list[torch.Tensor]]:
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        yield from loader
 
 
-if dist.get_rank() == 0:
-    with (folder / "go").open() as go, (folder / "times").open("w") as times:
-        for line in go:
-            dist.broadcast(torch.tensor(int(line)), 0)
-            print(train(int(line)), file=times, flush=True)
-    dist.broadcast(torch.tensor(-1), 0)
-else:
-    epoch = torch.tensor(0)
-    while dist.broadcast(epoch, 0) or epoch >= 0:
-        train(int(epoch))
-dist.barrier()
-dist.destroy_process_group()
+stream = batches()
+with (folder / f"go{dist.get_rank()}").open() as go:
+    times = (folder / "times").open("w") if dist.get_rank() == 0 else None
+    for line in go:
+        began = time.perf_counter()
+        for inputs, targets in itertools.islice(stream, int(line)):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+        if times:
+            print(1000 * (time.perf_counter() - began) / int(line), file=times, flush=True)

@@ -145,11 +145,11 @@ class _Node:
     def __init__(self, count: int, send: Callable[[Event], None], sites: Sites) -> None:
         self._count = count
         self._send = send
-        self._sites = sites
+        self._places = stack.Places(sites)
         self._current = 0
 
     def _record(self, action: str, gpu: int | None) -> None:
-        self._send(GpuRequest(action, gpu, stack.site(self._sites)))
+        self._send(GpuRequest(action, gpu, self._places.site()))
 
     def _gpu(self, device: Any) -> int | None:
         """The index that `device` names, or None if it isn't a GPU."""

@@ -79,9 +79,9 @@ class Pairing:
         meeting = self._meetings[_slot(call)]
         other = next(iter(meeting.values()), call)
         meeting[call.rank] = call
-        if any(meeting is known for known in self.mismatches):
+        if self.mismatches and any(meeting is known for known in self.mismatches):
             return
-        if difference(other, call) or self._claims_wrong_place(call):
+        if (other is not call and difference(other, call)) or self._claims_wrong_place(call):
             self._note_mismatch(meeting)
         elif meeting.keys() >= set(call.group.ranks):
             for member in meeting.values():
@@ -92,8 +92,9 @@ class Pairing:
             del self._open[call.rank, call.index]
 
     def _claims_wrong_place(self, call: Call) -> bool:
-        claimed = (call.peer, len(call.group.ranks))
-        return call.op == "init_process_group" and claimed != (call.rank, self._world_size)
+        if call.op != "init_process_group":
+            return False
+        return (call.peer, len(call.group.ranks)) != (call.rank, self._world_size)
 
     def _add_transfer(self, call: Call) -> None:
         group, tag = call.group, call.tag

@@ -55,6 +55,12 @@ class Record:
     def add(self, rank: Rank, event: Event | Span) -> None:
         known = self.ranks[rank]
         match event:
+            case Span():
+                if event.end is None:
+                    known.backward_passes += event.phase == "backward"
+                elif known.spans and known.spans[-1].end is None:
+                    known.spans.pop()
+                known.spans.append(event)
             case Call():
                 known.calls[event.index] = known.last_call = event
                 known.calls.pop(event.index - TRACE_LIMIT, None)
@@ -68,12 +74,6 @@ class Record:
                         call = known.calls[index]
                         known.calls[index] = call.finished(known.waiting.time, event.time)
                 known.waiting = None
-            case Span():
-                if event.end is None:
-                    known.backward_passes += event.phase == "backward"
-                elif known.spans and known.spans[-1].end is None:
-                    known.spans.pop()
-                known.spans.append(event)
             case Started():
                 known.pid = event.pid
             case GpuRequest():

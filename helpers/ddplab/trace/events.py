@@ -77,7 +77,7 @@ class Call:
 
     def _with(self, **changes: float) -> "Call":
         copy = object.__new__(Call)  # a tenth of the time of `dataclasses.replace`
-        vars(copy).update(vars(self), **changes)
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         return copy
 
 

@@ -55,7 +55,8 @@ class Recorder:
         self._send_resumed = send.shorthand(Resumed)
         self._send_resumed_soon = send.shorthand(Resumed, soon=True)
         self._repeatable: dict[tuple[Any, ...], tuple[Call, Callable[..., None]]] = {}
-        self._sites = sites
+        self._places = stack.Places(sites)
+        self.site = self._places.site
         self._clock_offset = time.time() - began - time.perf_counter()
         self._indices = itertools.count()
         self._generations = 0
@@ -76,10 +77,6 @@ class Recorder:
     def now(self) -> float:
         return time.perf_counter() + self._clock_offset
 
-    def site(self) -> SourceLine | None:
-        """The user's line that is running."""
-        return stack.site(self._sites)
-
     def membership(self, process_group: dist.ProcessGroup) -> Membership | None:
         return self._groups.get(process_group)
 
@@ -87,7 +84,7 @@ class Recorder:
         member = self._groups.get(torch_private.unbox_group(arguments["process_group"]))
         if member is None:  # not made by init_process_group or new_group: its members are unknown
             return proceed()
-        site, origin, ddp_caller = stack.place(self._sites)
+        site, origin, ddp_caller = self._places.here()
         if origin == DDP_GRADIENT_SYNC:
             self._note_gradient_sync()
         if ddp_caller == DDP_GRADIENT_SYNC and name == "allreduce_":

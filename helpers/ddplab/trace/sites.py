@@ -38,6 +38,7 @@ def _distance(filename: str) -> int:
     return 2 if filename.startswith(_STANDARD_LIBRARY) else 0
 
 
+@cache
 def is_users(filename: str) -> bool:
     return _distance(filename) == 0
 
@@ -59,7 +60,7 @@ class Sites:
         return ()
 
     def innermost(self, stack: Iterable[tuple[str, int]]) -> SourceLine | None:
-        """The first of `own_lines`, found without reading further: it runs in every step."""
+        """The first of `own_lines`, found without reading further."""
         installed = None
         for frame in stack:
             distance = _distance(frame[0])

@@ -3,9 +3,10 @@
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from functools import cache
 from itertools import takewhile
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from ddplab.trace.sites import Sites, is_users
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STACKS_KEPT = 2000
 
 # Parts of a path under torch/, and the feature that lives there.
 _FEATURES = {
@@ -35,46 +37,52 @@ class Place(NamedTuple):
     ddp_caller: str | None  # which part of DDP's C++ code is making the call, if it is
 
 
-def site(sites: Sites) -> SourceLine | None:
-    """The user's line that is running."""
-    return _site(sites, _frames())
+class Places:
+    """A training loop asks from the same few stacks in every step, so each is worked out once."""
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        # The code objects are kept, so that their ids in a key stay theirs.
+        self._known: dict[tuple[int, ...], tuple[Place, list[CodeType]]] = {}
+
+    def site(self) -> SourceLine | None:
+        """The user's line that is running."""
+        return self.here().site
+
+    def here(self) -> Place:
+        codes, frame = [], sys._getframe(1)
+        while not is_users((code := frame.f_code).co_filename):
+            codes.append(code)
+            if not (caller := frame.f_back):
+                return self._work_out()
+            frame = caller
+        key = (*map(id, codes), id(code), frame.f_lasti)
+        if not (known := self._known.get(key)):
+            if len(self._known) >= _STACKS_KEPT:
+                self._known.clear()
+            known = self._known[key] = self._work_out(), [*codes, code]
+        return known[0]
+
+    def _work_out(self) -> Place:
+        frames = list(_outwards(sys._getframe()))
+        if not frames and threading.current_thread() is not threading.main_thread():
+            # On a GPU, backward runs in a thread of its own that has no Python frames.
+            frames = list(_outwards(sys._current_frames()[threading.main_thread().ident or 0]))
+        ddp_caller = origin = None
+        if frames and in_torch(frames[0]):
+            ddp_caller = origin = DDP_CALLERS.get(frames[0].f_code.co_name)
+        for frame in takewhile(in_torch, frames):
+            origin = _feature(frame.f_code.co_filename, frame.f_code.co_name) or origin
+        lines = ((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
+        return Place(self._sites.innermost(lines), origin, ddp_caller)
 
 
-def place(sites: Sites) -> Place:
-    frames = _frames()
-    ddp_caller = origin = None
-    if frames and in_torch(frames[0]):
-        ddp_caller = origin = DDP_CALLERS.get(frames[0].f_code.co_name)
-    for frame in takewhile(in_torch, frames):
-        origin = _feature(frame.f_code.co_filename, frame.f_code.co_name) or origin
-    return Place(_site(sites, frames), origin, ddp_caller)
-
-
-def _site(sites: Sites, frames: list[FrameType]) -> SourceLine | None:
-    if frames and is_users(frames[-1].f_code.co_filename):
-        frames = frames[-1:]
-    return sites.innermost([(frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames])
-
-
-def _frames() -> list[FrameType]:
-    """The stack outside ddplab, from the innermost frame to the first of the user's."""
-    found = _outwards(sys._getframe(2))
-    if not found and threading.current_thread() is not threading.main_thread():
-        # On a GPU, backward runs in a thread of its own that has no Python frames.
-        found = _outwards(sys._current_frames()[threading.main_thread().ident or 0])
-    return found
-
-
-def _outwards(frame: FrameType | None) -> list[FrameType]:
-    found = []
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """The stack outside ddplab, innermost first."""
     while frame is not None:
-        filename = frame.f_code.co_filename
-        if not filename.startswith(_OURS):
-            found.append(frame)
-            if is_users(filename):
-                break
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
         frame = frame.f_back
-    return found
 
 
 def in_torch(frame: FrameType) -> bool:
