@@ -51,6 +51,21 @@ def test_a_learning_rate_that_differs():
     assert "something local followed" in only_finding(main, KIND)
 
 
+@pytest.mark.parametrize("steps", [7, 8, 20])
+@pytest.mark.parametrize("bypass", [False, True])
+def test_drift_that_begins_late_is_dated_exactly_even_in_the_last_step(steps, bypass):
+    def main():
+        model, optimizer = wrapped()
+        for number in range(1, steps + 1):
+            if number == 7 and not bypass:
+                optimizer.param_groups[0]["lr"] *= 1 + dist.get_rank()
+            step(model.module if bypass and number >= 7 else model, optimizer)
+
+    text = only_finding(main, KIND)
+    assert "after step 7:" in text
+    assert ("Call the wrapper" if bypass else "something local followed") in text
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_an_update_on_one_rank_only(by_hand):
     def main():

@@ -42,8 +42,8 @@ _CHUNKS_QUEUED = 256
 # A reader that wakes for every report takes the ranks' cores from them. So once a launch has lasted
 # this long, we look less often, and let reports gather unless they come fast enough to fill a pipe.
 _SHORT_LAUNCH_SECONDS = 1.0
-_GATHER_SECONDS = 0.1
-_SMALL_CHUNK = 1 << 14
+_GATHER_SECONDS = 0.2
+_SMALL_CHUNK = 1 << 15
 _FOR_FINDINGS = (Wrapped, Checksums, Inputs, Pass)
 
 
@@ -136,13 +136,13 @@ class Supervisor:
         stragglers = math.inf if self._job.debug else _STRAGGLER_SECONDS
         since, started = time.monotonic(), False
         lost_since: float | None = None
-        while not self._take_events():
+        while not self._take_events(leisurely=lost_since is None):
             now = time.monotonic()
             if not started and all(known.pid for known in ranks):
                 limit, since, started = timeout, now, True
                 self._long_after = now + _SHORT_LAUNCH_SECONDS
             if self._interrupted.is_set():
-                self._take_events()
+                self._take_events(leisurely=True)
                 return self._give_up(None)
             if cause := self._cause(self.record):
                 lost_since = lost_since or now
@@ -156,10 +156,10 @@ class Supervisor:
             self._progress.update(self.record, self._outputs)
         return None
 
-    def _take_events(self) -> bool:
+    def _take_events(self, leisurely: bool) -> bool:
         """Add a moment's events to the record. True as soon as every rank has ended."""
         now = time.monotonic()
-        until = now + (_GATHER_SECONDS if now > self._long_after else _LOOK_SECONDS)
+        until = now + (_GATHER_SECONDS if leisurely and now > self._long_after else _LOOK_SECONDS)
         while not all(known.ending for known in self.record.ranks):
             try:
                 rank, chunk = self._chunks.get(timeout=max(until - time.monotonic(), 0))

@@ -34,6 +34,7 @@ class Observer:
         self._thread = threading.get_ident()
 
         recorder.on_call = self._on_call
+        recorder.before_gradient_wait = self._replicas.catch_up
         self._watch_wrapping()
         self._watch_forward()
         torch_private.intercept_backward(self._on_backward)
@@ -117,6 +118,7 @@ class Observer:
         # An optimizer may step an inner one, as ZeRO does. Only the outer one's step counts.
         if not torch.compiler.is_compiling() and self._begin("step"):
             self._stepping = optimizer
+            self._replicas.catch_up()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and optimizer is self._stepping:

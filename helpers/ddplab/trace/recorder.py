@@ -49,6 +49,7 @@ class Recorder:
     def __init__(self, rank: Rank, send: Sender, sites: Sites, began: float) -> None:
         # Of a call that is repeated, this gets the first, with that one's counts and time.
         self.on_call: Callable[[Call], None] = lambda call: None
+        self.before_gradient_wait: Callable[[], None] = lambda: None
         self._rank = rank
         self._send = send
         self._send_waiting = send.shorthand(Waiting)
@@ -174,6 +175,7 @@ class Recorder:
         self._gradient_calls = []
 
         def before_ddp_waits() -> None:
+            self.before_gradient_wait()
             self._send_waiting(tuple(self._gradient_calls), self.now())
             torch_private.after_backward(lambda: self._send_resumed_soon(self.now(), True))
 

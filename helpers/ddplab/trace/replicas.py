@@ -39,6 +39,8 @@ class Replica:
         self._steps = 0
         self._syncs = 0
         self._synced = False
+        self._steady = False
+        self._unreported: tuple[int, bool, SourceLine | None] | None = None
         self._moment = (0, 0)
         self._after_step: tuple[int, tuple[int, ...]] | None = None
         send.soon(Wrapped(self.model, tuple(named)))
@@ -51,26 +53,43 @@ class Replica:
 
     def synced(self) -> None:
         """Gradients are averaged only for replicas that are equal, whoever updates them."""
+        self.catch_up()
         version, values = self._after_step or (-1, ())
-        if version != self._version():
+        self._steady = version == self._version()
+        if not self._steady:
             values = self._values()
         self._after_step, self._synced = None, True
         self._send_checksums((self._member.position, 0), values, self._steps or self._syncs)
         self._syncs += 1
 
     def stepped(self, site: SourceLine | None) -> None:
-        position = self._member.position
         # Steps are named by the group's position, because under Join ranks take unequal numbers.
+        position = self._member.position
         self._moment = (position, self._moment[1] + 1 if self._moment[0] == position else 1)
         self._steps += 1
+        self._unreported, self._synced = (self._version(), self._synced, site), False
+        # Where the loop leaves the parameters alone until the next backward pass, they are summed
+        # in that one, while the rank would only be waiting for its gradients.
+        if not self._steady:
+            self.catch_up()
+        self._steady = False
+
+    def catch_up(self) -> None:
+        """Report the parameters as the last step left them, unless they have changed since."""
+        if not self._unreported:
+            return
+        (version, synced, site), self._unreported = self._unreported, None
+        if version != self._version():
+            return
         values = self._values()
         if id(site) not in self._send_after_step:
             make = partial(Checksums, self.model, site=site)
             self._send_after_step[id(site)] = self._send.shorthand(make, soon=True)
-        self._send_after_step[id(site)](self._moment, values, self._steps, True, self._synced)
-        self._after_step, self._synced = (self._version(), values), False
+        self._send_after_step[id(site)](self._moment, values, self._steps, True, synced)
+        self._after_step = (version, values)
 
     def close(self) -> None:
+        self.catch_up()
         self._send_checksums(None, self._values(), self._steps)
 
 
@@ -97,6 +116,10 @@ class Replicas:
     def close(self) -> None:
         for key in list(self._by_module):
             self._close(key)
+
+    def catch_up(self) -> None:
+        for replica in list(self._by_module.values()):
+            replica.catch_up()
 
     def forward(self, wrapper: DistributedDataParallel, args: tuple[Any, ...]) -> None:
         replica = self._by_module.get(id(wrapper.module))
