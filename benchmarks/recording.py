@@ -17,7 +17,8 @@ from ddplab.torchrun import kill_all
 
 JOB = Path(__file__).with_name("timed_steps.py")
 STOCK = "import sys; from ddplab.torchrun import torchrun; torchrun(*sys.argv[1:], timeout=3600)"
-STARTS, TURNS, STEPS = 6, 40, 20
+# Each start of a job has a speed of its own, a few percent either way, so there are many.
+STARTS, TURNS, STEPS = 15, 12, 20
 # Whether glibc gives a step's memory back, to fault it in again, is luck that lasts a whole process
 # and outweighs what is measured. So both jobs keep theirs.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
@@ -55,7 +56,7 @@ def job(recorded: bool, batch: int) -> Iterator[Callable[[int], float]]:
                         process.suspend()
                     return milliseconds
 
-                turn(150)  # to warm up
+                turn(60)  # to warm up
                 yield turn
         finally:
             kill_all([started])
