@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,12 @@ from tests.cluster.slurm import PROGRAMS, start_slurm
 
 pytestmark = pytest.mark.slow
 
-SHOW = "python -c 'import json, os; os.write(1, json.dumps(dict(os.environ)).encode() + b\"\\n\")'"
+# Each process writes a file of its own, since srun may interleave long lines of different tasks.
+SHOW = """\
+import json, os, tempfile
+with tempfile.NamedTemporaryFile("w", suffix=".json", dir={folder!r}, delete=False) as file:
+    json.dump(dict(os.environ), file)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,19 +50,21 @@ def submit(head, tmp_path):
 
 
 @pytest.fixture
-def environments(head):
+def environments(head, tmp_path):
     """The environment of each process that a command starts in place of {}."""
 
     def run(command):
-        output = head.run("sh", "-c", command.format(SHOW, quoted=shlex.quote(SHOW)))
-        found = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        show = shlex.join(["python", "-c", SHOW.format(folder=folder)])
+        head.run("sh", "-c", command.format(show, quoted=shlex.quote(show)))
+        found = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
         return sorted(found, key=lambda env: env.get("SLURM_PROCID", ""))
 
     return run
 
 
 def batch(options):
-    return f"sbatch --wait --output=batch.out {options} --wrap={{quoted}} && cat batch.out"
+    return f"sbatch --wait --output=batch.out {options} --wrap={{quoted}}"
 
 
 @pytest.mark.parametrize(
