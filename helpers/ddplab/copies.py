@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddplab import saved, welcome
+from ddplab import atomic, welcome
 from ddplab.course import StartError
 from ddplab.outline import cells, lesson_names
 from ddplab.workplace import is_instructors
@@ -140,7 +140,7 @@ def _write_record(target: Path, files: dict[str, str]) -> None:
     # Without the record only the wording of a later report suffers.
     with contextlib.suppress(OSError):
         document = json.dumps({"version": VERSION, "files": files}, indent=1, sort_keys=True)
-        saved.replace(target / RECORD, document.encode() + b"\n")
+        atomic.replace(target / RECORD, document.encode() + b"\n")
 
 
 @contextlib.contextmanager

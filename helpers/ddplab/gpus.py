@@ -21,6 +21,7 @@ from ddplab import torch_private
 from ddplab.trace import stack
 from ddplab.trace.events import Event, GpuRequest
 from ddplab.trace.sites import Sites
+from ddplab.words import counted
 
 _Device = torch.device
 # The simulated GPU of each tensor that was moved to one.
@@ -159,8 +160,8 @@ class _Node:
         gpu = self._current if device.index is None else device.index
         if gpu >= self._count:
             raise RuntimeError(
-                f"CUDA error: invalid device ordinal (simulated). This node has {self._count} "
-                f"GPU{'s' * (self._count != 1)}, numbered from 0, and there is no cuda:{gpu}."
+                f"CUDA error: invalid device ordinal (simulated). This node has "
+                f"{counted(self._count, 'GPU')}, numbered from 0, and there is no cuda:{gpu}."
             )
         return gpu
 

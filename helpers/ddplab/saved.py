@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ddplab import atomic
 from ddplab.workplace import is_instructors
 
 FILE_NAME = "ddplab-progress.json"
@@ -71,25 +72,12 @@ def write(folder: str | os.PathLike[str], section: str, key: str, value: Any) ->
             else:
                 entries[key] = value
             document = {"version": VERSION, "sections": saved.sections}
-            replace(path, json.dumps(document, indent=1).encode() + b"\n")
+            atomic.replace(path, json.dumps(document, indent=1).encode() + b"\n")
             return saved.notice
     except _Newer as newer:
         return str(newer)
     except OSError as error:
         return f"Your progress isn't saved: {FILE_NAME} can't be written ({_cause(error)})."
-
-
-def replace(path: Path, content: bytes) -> None:
-    """A reader sees the old content or the new, even if this process or the machine dies."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _lock(path: Path) -> AbstractContextManager[object]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 
 from ddpgrade import CheckFailed, check
 from ddpgrade.checking.exercise import all_exercises
@@ -46,7 +47,9 @@ def test_exercise_has_hints_three_ranks_and_enough_answers(exercise):
 
 @pytest.mark.parametrize("answer", marked(RIGHT), ids=name)
 def test_right_answer_passes(answer, capfd):
+    generator = torch.get_rng_state()
     check(answer.exercise, answer.code)
+    assert torch.equal(torch.get_rng_state(), generator)  # the notebook's draws stay as they were
     out, err = capfd.readouterr()
     assert out.startswith(f"{answer.exercise}: passed on ")
     assert err == ""  # nbgrader gives zero to a test cell that writes to stderr

@@ -6,7 +6,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from ddplab import doctor
+from ddplab import capacity, doctor
 from ddplab.checkup import machine, nvidia, software
 from ddplab.cli import app
 
@@ -81,7 +81,8 @@ def test_disabled_extensions_are_noticed(tmp_path, monkeypatch):
     ("file", "limit", "words"),
     [("cpu.max", "50000 100000", "1 core,"), ("memory.max", str(2**30), "1.0 GiB")],
 )
-def test_a_containers_limits_count(tmp_path, file, limit, words):
+def test_a_containers_limits_count(tmp_path, monkeypatch, file, limit, words):
     (tmp_path / file).write_text(limit)
-    (remark,) = machine.resources(tmp_path)
+    monkeypatch.setattr(capacity, "CGROUP", tmp_path)
+    (remark,) = machine.resources()
     assert remark.status == "caution" and words in remark.text

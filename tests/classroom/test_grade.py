@@ -1,13 +1,18 @@
 """Grading again, being killed, lateness, and sharing the gradebook with nbgrader's commands."""
 
+import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import filelock
 import psutil
 import pytest
 
 from ddpgrade.classroom import examine
+from ddpgrade.classroom.grade import default_jobs
+from ddpgrade.classroom.running.sandbox import Sandbox
+from ddplab import capacity
 from tests.classroom.exchange import Exchange
 from tests.classroom.mishaps import (
     add,
@@ -191,3 +196,18 @@ def test_a_command_that_has_nothing_to_work_on_says_so(course, command, cause):
     done = ddpgrade(course, *command)
     assert done.exit_code == 1
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("limits", "jobs"),
+    [({}, 64), ({"cpu.max": "250000 100000"}, 3), ({"memory.max": str(8 * 2**30)}, 2)],
+)
+def test_by_default_no_more_is_graded_at_once_than_a_container_holds(
+    tmp_path, monkeypatch, limits, jobs
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**40))
+    monkeypatch.setattr(capacity, "CGROUP", tmp_path)
+    for file, limit in ({"cpu.max": "max 100000", "memory.max": "max"} | limits).items():
+        (tmp_path / file).write_text(limit)
+    assert default_jobs(Sandbox(memory_mb=4096)) == jobs

@@ -9,9 +9,9 @@ from typing import Any
 from ddpgrade.checking.exercise import Exercise, find
 from ddpgrade.checking.remembering import remembered
 from ddpgrade.checking.verdict import CheckFailed, Wrong, announce_pass
-from ddplab.diagnose.wording import listed
 from ddplab.display import show_note
 from ddplab.launcher import shipping
+from ddplab.words import listed
 
 # nbgrader interrupts a cell after 180 s, and then the student would learn nothing from it.
 _DEADLINE_SECONDS = 120
@@ -64,6 +64,8 @@ def _fingerprint(answer: Any) -> bytes | None:
 def _judge(
     exercise: Exercise, answer: Any, seed: int, sizes: Sequence[int], timeout: float
 ) -> None:
+    import torch
+
     from ddpgrade.checking.trial import Trial
 
     if not callable(answer):
@@ -76,7 +78,9 @@ def _judge(
     for world_size in sizes:
         trial = Trial(answer, world_size, seed, timeout, deadline)
         try:
-            exercise.judge(trial)
+            # Every new layer draws from the global generator, which is the notebook's.
+            with torch.random.fork_rng(devices=[]):
+                exercise.judge(trial)
         except Wrong as wrong:
             evidence = (*wrong.evidence, *trial.printed())
             raise CheckFailed(exercise.id, wrong.mistake, *evidence) from None

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 
 def mine(by_rank: Sequence[Any]) -> Any:
@@ -42,6 +42,15 @@ def briefly(values: Sequence[Any]) -> str:
 def facts(error: LaunchError) -> list[str]:
     """The diagnosis without its advice, which knows nothing of the exercise."""
     return str(replace(error.diagnosis, advice="")).splitlines()
+
+
+def hangs(error: LaunchError) -> bool:
+    """Whether the ranks' calls failed to fit together, which PyTorch would mostly wait out."""
+    return error.kind in ("deadlock", "mismatch")
+
+
+def was_killed(error: LaunchError) -> bool:
+    return error.kind == "died" and "SIGKILL" in str(error)
 
 
 def require_type(results: Sequence[Any], kind: type, name: str, advice: str = "") -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from ddpgrade.checking.evidence import was_killed
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError, Run, launch
 from ddplab.display import labelled
 from ddplab.launcher.shipping import Unshippable
 from ddplab.torchrun import TorchrunError, TorchrunTimeout
 from ddplab.torchrun_function import Outcome, call_under_torchrun
+from ddplab.words import counted
 
 Answer = Callable[..., Any]  # the student's function or class
 
@@ -78,7 +80,7 @@ class Trial:
         try:
             self._launch(probe, args, options)
         except LaunchError as error:
-            if error.kind == "died" and "SIGKILL" in str(error):
+            if was_killed(error):
                 return True
             raise _verdict(error, explain) from None
         return False
@@ -157,7 +159,7 @@ def _unwritten(error: LaunchError) -> Wrong | None:
 
 def _failed(error: LaunchError) -> Wrong:
     count = error.run.world_size
-    on = f"on {count} rank{'s' * (count != 1)}"
+    on = f"on {counted(count, 'rank')}"
     if error.run.nodes > 1:
         on += f" over {error.run.nodes} nodes"
     mistake = {

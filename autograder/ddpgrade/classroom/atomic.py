@@ -7,14 +7,14 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddplab import saved
+from ddplab import atomic
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def replace_file(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    saved.replace(path, content)
+    atomic.replace(path, content)
 
 
 def replace_folder(folder: Path, files: Mapping[Path, bytes]) -> None:

@@ -2,14 +2,12 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import filelock
 import nbformat
-import psutil
 from nbformat import NotebookNode
 
 from ddpgrade.classroom import scores
@@ -21,6 +19,7 @@ from ddpgrade.classroom.release import register
 from ddpgrade.classroom.results import Result, result, submitters
 from ddpgrade.classroom.running.sandbox import MB, Sandbox
 from ddpgrade.classroom.submission import printable, receipts, timestamp, unusable_id
+from ddplab.capacity import capacity
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def grade(
     """Yield each result once it is saved. A broken submission stops no other."""
     sandbox = Sandbox(config=course.config)
     sandbox.require()
-    jobs = jobs or _default_jobs(sandbox)
+    jobs = jobs or default_jobs(sandbox)
     with _sole_writer(course):
         # A fresh clone has no gradebook, and an older one may hold tests that were mended since.
         register(course, lesson)
@@ -85,9 +84,9 @@ def grade(
                 examiner.conditions.stop.set()
 
 
-def _default_jobs(sandbox: Sandbox) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, psutil.virtual_memory().total // (sandbox.memory_mb * MB)))
+def default_jobs(sandbox: Sandbox) -> int:
+    cores, memory = capacity()
+    return max(1, min(cores, memory // (sandbox.memory_mb * MB)))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from nbgrader.utils import is_solution
 
 from ddpgrade.classroom.course import NotGraded
 from ddpgrade.classroom.running.execute import Step
-from ddpgrade.classroom.running.needs import bound_names, definitions_only, parse
+from ddpgrade.classroom.running.statements import bound_names, definitions_only, parse
 from ddpgrade.classroom.submission import Written
 from ddpgrade.classroom.template import Template, grade_id, is_test
 

@@ -38,7 +38,8 @@ def roster(
     """Add or update the students in a class list: all of them, or none. Removes nobody."""
     from dataclasses import astuple
 
-    from ddpgrade.classroom.lms.roster import import_roster, read_roster
+    from ddpgrade.classroom.lms.enrolment import import_roster
+    from ddpgrade.classroom.lms.roster import read_roster
 
     with working_course() as course:
         listed = read_roster(file, id_column, encoding)
@@ -74,7 +75,7 @@ def collect(
 ) -> None:
     """Bring submissions into submitted/, and keep those they replace. Exits 1 if any is left."""
     from ddpgrade.classroom.course import CourseError
-    from ddpgrade.classroom.lms import bundle, uploads
+    from ddpgrade.classroom.lms import bundle, exchange, uploads
     from ddpgrade.classroom.lms.collect import collect, due_date
     from ddpgrade.classroom.lms.people import Directory, enrolled
     from ddpgrade.classroom.lms.times import Times, read_times
@@ -92,7 +93,7 @@ def collect(
                 delivery = uploads.sort_download(entries, name, people, when)
                 done = list(collect(course, name, delivery, max_mb))
         else:
-            delivery = uploads.sort_exchange(course, name, people, due if before_due else None)
+            delivery = exchange.sort_exchange(course, name, people, due if before_due else None)
             done = list(collect(course, name, delivery, max_mb))
         if not done and not delivery.strays:
             raise CourseError(f"There is no submission of {name} in {source or 'the exchange'}.")

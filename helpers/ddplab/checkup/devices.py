@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddplab.checkup.nvidia import Gpu
-from ddplab.checkup.remark import Remark, Status, counted
+from ddplab.checkup.remark import Remark, Status
+from ddplab.words import counted
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 

@@ -1,33 +1,19 @@
 """Cores, memory and backends, and a real all-reduce."""
 
-import contextlib
-import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal
 
-import psutil
-
-from ddplab.checkup.remark import Remark, counted
+from ddplab.capacity import capacity
+from ddplab.checkup.remark import Remark
 from ddplab.launcher.api import launch
+from ddplab.words import counted
 
 _GIB = 2**30
 _ENOUGH_MEMORY = 2 * _GIB
-_CGROUP = Path("/sys/fs/cgroup")
 
 
-def resources(cgroup: Path = _CGROUP) -> Iterator[Remark]:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    memory = psutil.virtual_memory().total
-    # A container sees all of its host's cores and memory. Where it has no limit, these say "max".
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, (cgroup / "cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int((cgroup / "memory.max").read_text()))
-
+def resources() -> Iterator[Remark]:
+    cores, memory = capacity()
     text = f"{counted(cores, 'core')}, {memory / _GIB:.1f} GiB of memory"
     if memory < _ENOUGH_MEMORY:
         remedy = "Allow 2 GiB or more, and shut down the kernels of lessons that you aren't using."

@@ -14,7 +14,3 @@ class Remark:
     topic: str
     text: str
     remedy: str = ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

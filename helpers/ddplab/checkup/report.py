@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ddplab.checkup import devices, machine, nvidia, slurm, software
-from ddplab.checkup.remark import Remark, counted
+from ddplab.checkup.remark import Remark
 from ddplab.display import Tone
 from ddplab.display.markup import card, prose, table, unbroken
 from ddplab.launcher.arguments import MAX_WORLD_SIZE
+from ddplab.words import counted
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from ddplab.diagnose.pairing import Meeting, difference
 from ddplab.diagnose.record import Record
 from ddplab.diagnose.stuck import abandoned_calls, blocking_calls, stuck_calls
-from ddplab.diagnose.wording import Diagnosis, Evidence, listed, merged, name_ranks, of_call
+from ddplab.diagnose.wording import Diagnosis, Evidence, merged, name_ranks, of_call
 from ddplab.trace import events
 from ddplab.trace.events import POINT_TO_POINT, Call, Rank, Returned
+from ddplab.words import listed
 
 _SAME_ORDER = (
     "Collectives are paired by their order alone, so every rank of a group must make the same "

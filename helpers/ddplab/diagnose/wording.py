@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddplab.trace.events import Call, Rank, SourceLine
+from ddplab.words import listed
 
 Kind = Literal["exception", "died", "deadlock", "mismatch", "timeout"]
 
@@ -65,12 +66,6 @@ def name_ranks(ranks: Iterable[Rank]) -> str:
     for run in runs:
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
     return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + listed(parts)
-
-
-def listed(parts: Iterable[object]) -> str:
-    """For example "2, 5 and 9"."""
-    *first, last = map(str, parts)
-    return f"{', '.join(first)} and {last}" if first else last
 
 
 def name_call(call: Call) -> str:

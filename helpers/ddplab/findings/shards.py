@@ -7,6 +7,7 @@ from ddplab.diagnose.wording import Evidence, merged, name_ranks
 from ddplab.findings.finding import Finding, FindingKind
 from ddplab.trace.events import Rank
 from ddplab.trace.observations import Indices, Inputs, Pass, Stream
+from ddplab.words import counted
 
 # Two honest shuffles of fewer samples than this agree too often to mean anything.
 _SHORTEST_TELLING_ORDER = 8
@@ -166,7 +167,7 @@ def padding(passes: Mapping[Rank, Pass]) -> Finding | None:
         "padded-samples",
         tuple(sorted(passes)),
         f"Padding may be counted in an evaluation: the ranks read {total} samples from a dataset "
-        f"of {reads[0].size}, with {extra} repeat{'s' * (extra != 1)}, and added up their results.",
+        f"of {reads[0].size}, with {counted(extra, 'repeat')}, and added up their results.",
         merged(evidence),
         "Unless you leave the repeats out, the total is off. Shard without padding for evaluation.",
     )

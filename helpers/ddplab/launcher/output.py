@@ -9,6 +9,7 @@ import threading
 from collections.abc import Mapping
 
 from ddplab.trace.sites import Source
+from ddplab.words import counted
 
 _KEPT_BYTES = 32_000  # at each end
 _KEPT_LINES = 100  # at each end
@@ -52,7 +53,7 @@ class Output:
             last = _split(tail.partition(b"\n")[2] or tail)
             dropped += head.count(b"\n") - len(first) + len(_split(tail)) - len(last)
         dropped += len(first[_KEPT_LINES:]) + len(last[:-_KEPT_LINES])
-        gap = [f"... {dropped} more line{'s' * (dropped != 1)} ..."] if dropped else []
+        gap = [f"... {counted(dropped, 'more line')} ..."] if dropped else []
         return [*first[:_KEPT_LINES], *gap, *last[-_KEPT_LINES:]]
 
 

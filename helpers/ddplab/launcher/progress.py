@@ -9,6 +9,7 @@ from ddplab.diagnose.stuck import blocking_calls
 from ddplab.display import watched_shell
 from ddplab.launcher.output import Output
 from ddplab.trace.events import Returned
+from ddplab.words import counted
 
 _QUIET_SECONDS = 1.0  # most launches are over before there is anything to show
 _REDRAW_SECONDS = 0.3
@@ -30,7 +31,7 @@ class Progress:
             return
         self._due = now + _REDRAW_SECONDS
         count = len(outputs)
-        lines = [f"Running on {count} rank{'s' * (count != 1)}, {now - self._began:.0f} s"]
+        lines = [f"Running on {counted(count, 'rank')}, {now - self._began:.0f} s"]
         for rank, output in enumerate(outputs):
             latest = "".join(output.lines()[-1:])[:100]
             lines.append(f"[rank {rank}] {_status(record, rank):32} {latest}")

@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 
 from ddplab.plots.style import ALERT, FAINT, INK, PAPER, arrow, box, canvas, rank_colour
 from ddplab.run import Run
+from ddplab.words import counted
 
 _COLUMN, _GAP = 1.3, 0.3
 
@@ -13,7 +14,7 @@ def draw_cluster(run: Run) -> None:
     per_node, gpus = run.world_size // run.nodes, run.simulated_gpus or 0
     node_width = max(per_node, gpus) * _COLUMN + 0.2
     height = 2.5 if gpus else 1.3
-    title = f"{run.world_size} ranks on {run.nodes} node{'s' * (run.nodes != 1)}"
+    title = f"{run.world_size} ranks on {counted(run.nodes, 'node')}"
     title += ", with simulated GPUs" if gpus else ""
     axes = canvas(run.nodes * (node_width + _GAP), height, title)
 

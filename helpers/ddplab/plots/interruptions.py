@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ddplab.plots.style import ALERT, FAINT, INK, tint
+from ddplab.words import counted
 
 Losses = Mapping[int, float]  # by step
 
@@ -48,7 +49,7 @@ def draw_restarts(straight: Losses, starts: Sequence[Losses]) -> None:
             again = min(starts[lane + 1])
             lost = last - again + 1
             lanes.barh(name, lost, 0.6, left=again - 0.5, fc="white", ec=colour, hatch="////")
-            note = f"killed: {lost} step{'s' * (lost != 1)} lost"
+            note = f"killed: {counted(lost, 'step')} lost"
             lanes.text(last + 1.2, lane, note, color=ALERT, size=9, va="center")
             curves.axvline(last + 0.5, color=ALERT, lw=1, ls=":")
     curves.set_title("The interrupted run against the straight run", fontsize=11, color=INK)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 
 from ddplab.plots.style import FAINT, INK, PAPER, arrow, box, canvas, rank_colour
+from ddplab.words import counted
 
 _COLUMN, _GAP, _MARGIN = 1.45, 0.4, 0.15
 _RANK_WIDTH = _COLUMN - _MARGIN
@@ -23,7 +24,7 @@ def draw_placement(places: Sequence[Mapping[str, int]]) -> None:
     widths = [max(len(ranks), 2) * _COLUMN + _MARGIN for ranks in members]
     width = sum(widths) + _GAP * len(nodes)
     bottom = (_DISK_TOP + 0.4 if storage else _RANK_BOTTOM) + _MARGIN
-    title = f"{len(places)} ranks under {len(nodes)} agent{'s' * (len(nodes) != 1)}"
+    title = f"{len(places)} ranks under {counted(len(nodes), 'agent')}"
     axes = canvas(width, _SHARED_TOP + 0.5 if storage else bottom + 0.1, title)
     box(axes, _GAP / 2, 0.05, width - _GAP, 0.4, "rendezvous store", fill="white")
     if storage:

@@ -11,6 +11,7 @@ from ddplab.quiz.fields import QuestionError
 from ddplab.quiz.load import FILE_NAME, load
 from ddplab.quiz.model import LETTERS, Answer, Question
 from ddplab.quiz.sitting import Sitting
+from ddplab.words import counted
 
 
 def practice(
@@ -69,7 +70,7 @@ def _find(folder: Path, question_id: str) -> Question:
 def _parse(question: Question, answer: tuple[str, ...]) -> Answer:
     if len(answer) != len(question.slots):
         raise QuestionError(
-            f"{question.id} takes {len(question.slots)} answer{'s' * (len(question.slots) != 1)} "
+            f"{question.id} takes {counted(len(question.slots), 'answer')} "
             f"and got {len(answer)}. Write {static.example_call(question)}, a letter for each ?."
         )
     return tuple(_index(question, given) for given in answer)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 
+from ddplab.words import counted
+
 ATTEMPTS = 3
 DIFFICULTIES = ("easy", "medium", "hard")
 LETTERS = ascii_uppercase
@@ -36,11 +38,11 @@ class Experiment:
     @property
     def cluster(self) -> str:
         """For example "4 ranks on 2 nodes, 2 simulated GPUs a node"."""
-        words = f"{self.world_size} rank{'s' * (self.world_size != 1)}"
+        words = counted(self.world_size, "rank")
         if self.nodes > 1:
             words += f" on {self.nodes} nodes"
         if gpus := self.simulated_gpus:
-            words += f", {gpus} simulated GPU{'s' * (gpus != 1)}" + " a node" * (self.nodes > 1)
+            words += f", {counted(gpus, 'simulated GPU')}" + " a node" * (self.nodes > 1)
         return words
 
 

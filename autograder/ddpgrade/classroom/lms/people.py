@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from ddpgrade.classroom.course import WILDCARDS, Course
 
@@ -24,6 +24,9 @@ class Person:
     @property
     def name(self) -> str:
         return f"{self.first_name} {self.last_name}".strip()
+
+    def updated_by(self, other: "Person") -> "Person":
+        return replace(self, **{field: value for field, value in asdict(other).items() if value})
 
 
 def enrolled(course: Course) -> list[Person]:

@@ -1,13 +1,11 @@
-"""Import a class list from Canvas, Moodle or a plain CSV file: all of it, or none."""
+"""Reading a class list from Canvas, Moodle or a plain CSV file."""
 
 import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from nbgrader.api import Student
-
-from ddpgrade.classroom.course import Course, CourseError
-from ddpgrade.classroom.lms.people import Directory, Person, enrolled, fold, unusable
+from ddpgrade.classroom.course import CourseError
+from ddpgrade.classroom.lms.people import Person, fold, unusable
 from ddpgrade.classroom.lms.table import Row, Table, plain, read_table, refusal
 
 EMAIL = ("Email address", "Email", "Mail")
@@ -27,14 +25,6 @@ class Roster:
     id_column: str
     people: dict[int, Person]  # By row.
     notes: list[str]
-
-
-@dataclass(frozen=True)
-class Imported:
-    added: list[str]
-    updated: list[str]
-    unchanged: list[str]
-    unlisted: list[str]  # In the course and not in the file. They stay.
 
 
 def read_roster(file: Path, id_column: str | None = None, encoding: str | None = None) -> Roster:
@@ -74,7 +64,7 @@ def read_roster(file: Path, id_column: str | None = None, encoding: str | None =
                 f"rows {earlier} and {row.number}: both are {person.id!r}, but {difference}"
             )
         else:
-            people[earlier] = _merged(person, people[earlier])
+            people[earlier] = person.updated_by(people[earlier])
             notes.append(f"Row {row.number} repeats {people[earlier].id} of row {earlier}.")
     if problems:
         raise refusal(file, problems)
@@ -86,35 +76,6 @@ def is_canvas(table: Table) -> bool:
     return "id" in titles and bool(
         {"sisloginid", "sisuserid"} & titles or {"student", "section"} <= titles
     )
-
-
-def import_roster(course: Course, roster: Roster) -> Imported:
-    known = Directory(enrolled(course))
-    if problems := _clashes(roster, known):
-        raise refusal(roster.file, problems)
-
-    added, updated, unchanged = [], [], []
-    with course.gradebook() as book:
-        students = {student.id: student for student in book.students}
-        for person in roster.people.values():
-            # The course's spelling wins, since folders already have it.
-            before = next(iter(known.by_id(person.id)), None)
-            after = replace(_merged(before, person), id=before.id) if before else person
-            student = students.get(after.id)
-            if student is None:
-                added.append(after.id)
-            elif after != before:
-                updated.append(after.id)
-            else:
-                unchanged.append(after.id)
-            student = student or Student()
-            for field, value in asdict(after).items():
-                setattr(student, field, value or None)
-            book.db.add(student)
-        # One transaction, where nbgrader's own methods would commit each student.
-        book.db.commit()
-    listed = {*added, *updated, *unchanged}
-    return Imported(added, updated, unchanged, [p.id for p in known.people if p.id not in listed])
 
 
 def _canvas_student(row: Row, about_student: list[int | None], notes: list[str]) -> bool:
@@ -158,32 +119,3 @@ def _difference(one: Person, other: Person) -> str | None:
         if a and b and fold(a) != fold(b):
             return f"one has {a!r} and the other {b!r}"
     return None
-
-
-def _merged(old: Person, new: Person) -> Person:
-    return replace(old, **{field: value for field, value in asdict(new).items() if value})
-
-
-def _clashes(roster: Roster, known: Directory) -> list[str]:
-    """Rows that would enter a student a second time, under another id."""
-    listed = Directory(roster.people.values())
-    absent = Directory(person for person in known.people if not listed.by_id(person.id))
-    without_zeros = {person.id.lstrip("0"): person for person in absent.people}
-    problems = []
-    for number, person in roster.people.items():
-        if len(twins := known.by_id(person.id)) > 1:
-            both = " or ".join(twin.id for twin in twins)
-            problems.append(f"row {number}: {person.id!r} could be {both}")
-        elif twins:
-            continue
-        elif twin := without_zeros.get(person.id.lstrip("0")):
-            problems.append(
-                f"row {number}: {person.id!r} is {twin.id!r} in the course. "
-                "A spreadsheet has probably dropped leading zeros"
-            )
-        elif same := absent.by_email(person.email) or absent.by_canvas_id(person.lms_user_id):
-            problems.append(
-                f"row {number}: {person.id!r} is in the course as {same[0].id!r}. "
-                "Name the column that has those ids with --id-column"
-            )
-    return problems

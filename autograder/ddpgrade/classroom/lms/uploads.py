@@ -1,15 +1,11 @@
-"""Whose each file is: in Canvas's zip, Moodle's, a folder by student, or nbgrader's exchange."""
+"""Whose each file is: in Canvas's zip, Moodle's, or a folder by student."""
 
 import re
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from nbgrader.exchange import ExchangeFactory, default
-from nbgrader.utils import parse_utc
-
-from ddpgrade.classroom.course import Course, CourseError
-from ddpgrade.classroom.lms.bundle import Entry, Refused, folder_entries
+from ddpgrade.classroom.lms.bundle import Entry
 from ddpgrade.classroom.lms.people import Directory, Person, unusable
 from ddpgrade.classroom.lms.times import Times
 
@@ -119,54 +115,3 @@ def _escapes(name: str) -> bool:
     """A harmless name may stop being so once the LMS's prefix is off."""
     path = PurePosixPath(name.replace("\\", "/"))
     return not path.parts or path.is_absolute() or ".." in path.parts or ":" in name[:2]
-
-
-def sort_exchange(
-    course: Course, lesson: str, people: Directory, prefer_by: datetime | None = None
-) -> Delivery:
-    """nbgrader's own `collect` follows links and has no limits, so this reads the folders."""
-    if ExchangeFactory(config=course.config).collect is not default.ExchangeCollect:
-        raise CourseError(f"This course has its own exchange. Run `nbgrader collect {lesson}`.")
-    directory = course.directory()
-    root = default.Exchange(coursedir=directory, config=course.config).root
-    inbound = Path(root, directory.course_id, "inbound")
-    if not inbound.is_dir():
-        raise CourseError(
-            f"There is no exchange at {inbound}. Name an LMS's zip or folder, or set "
-            f"c.Exchange.root and run `nbgrader release_assignment {lesson}`."
-        )
-
-    delivery = Delivery()
-    attempts: dict[str, list[tuple[datetime, str, Path]]] = {}
-    for folder in sorted(inbound.iterdir()):
-        sender, found, rest = folder.name.rpartition(f"+{lesson}+")
-        if not found:
-            continue
-        try:
-            time = parse_utc(rest.partition("+")[0])
-        except (ValueError, OverflowError):
-            time = None
-        if not time or not sender or unusable(sender) or folder.is_symlink():
-            delivery.strays[folder.name] = "was not made by `nbgrader submit`"
-            continue
-        student = next((person.id for person in people.by_id(sender)), sender)
-        attempts.setdefault(student, []).append((time, sender, folder))
-
-    for student, made in attempts.items():
-        on_time = [attempt for attempt in made if prefer_by and attempt[0] <= prefer_by]
-        time, sender, folder = max(on_time or made)
-        upload = delivery.uploads[student] = Upload(student, time=time, chosen=bool(on_time))
-        try:
-            upload.entries = [e for e in folder_entries(folder) if e.path.parts[0] != "feedback"]
-        except Refused as error:
-            upload.fault = str(error)
-        if (owner := _owner(folder)) != sender:
-            delivery.notes.append(f"{student}'s submission was made by the account {owner}.")
-    return delivery
-
-
-def _owner(folder: Path) -> str:
-    try:
-        return folder.owner()
-    except KeyError:
-        return str(folder.stat().st_uid)

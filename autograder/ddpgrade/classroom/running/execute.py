@@ -13,9 +13,10 @@ from nbformat.v4 import new_output
 
 from ddpgrade.classroom.course import NotGraded
 from ddpgrade.classroom.running.kernel import Kernel, KernelLost
-from ddpgrade.classroom.running.needs import definitions_only, prune
+from ddpgrade.classroom.running.needs import prune
 from ddpgrade.classroom.running.outputs import Outputs
 from ddpgrade.classroom.running.sandbox import Sandbox
+from ddpgrade.classroom.running.statements import definitions_only
 from ddpgrade.classroom.running.verdicts import Verdict, expected_checks, judge
 
 _MOST_KERNELS = 5

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from ddpgrade.classroom.running.needs import parse
+from ddpgrade.classroom.running.statements import parse
 
 _SIZES = re.compile(r" on \d+ ranks?( over \d+ nodes?)?")
 _NUMBER = re.compile(r"(?<![\w.])(?<!rank (?=0\b))\d+(\.\d+)?(e[+-]?\d+)?(?!\w)")

@@ -14,6 +14,7 @@ from ddpgrade.exercises.build_ddp import LESSON
 from ddpgrade.exercises.build_ddp.network import Network, Transfer
 from ddplab import LaunchError, Run
 from ddplab.trace.events import POINT_TO_POINT
+from ddplab.words import counted
 
 
 def _probe(
@@ -107,7 +108,7 @@ def _require_little_traffic(run: Run, tensor: Tensor, case: str) -> None:
 
 def _try(trial: Trial, length: int, dtype: torch.dtype) -> None:
     tensors = [trial.randn(length).to(dtype) for _ in range(trial.world_size)]
-    case = f"With {trial.world_size} ranks and {length} element{'s' * (length != 1)}"
+    case = f"With {trial.world_size} ranks and {counted(length, 'element')}"
 
     def explain(error: LaunchError) -> Wrong | None:
         # The even length has passed by now, so the lengths are the likely cause.

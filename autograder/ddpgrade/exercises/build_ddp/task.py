@@ -62,8 +62,7 @@ class Task:
 
 def make_task(trial: Trial, steps: Sequence[Step] = (Step(),) * 4) -> Task:
     width, ranks = trial.randint(6, 9), range(trial.world_size)
-    with torch.random.fork_rng(devices=[]):  # a layer draws from the notebook's generator
-        models = [Awkward(width) for _ in ranks]
+    models = [Awkward(width) for _ in ranks]
     for rank, model in enumerate(models):
         for tensor in state_of(model).values():
             if tensor.is_floating_point():

@@ -8,6 +8,7 @@ from ddpgrade.exercises.build_ddp.network import Moment, Transfer
 from ddpgrade.exercises.build_ddp.task import Task
 from ddpgrade.exercises.build_ddp.training import Report
 from ddplab.trace.events import Call
+from ddplab.words import counted
 
 _BACKWARD = ("backward", "last layer")
 _OUTSIDE = ("forward", "finish", "update")
@@ -57,7 +58,7 @@ def quiet_in_no_sync(traffic: Traffic) -> None:
     if calls := traffic.calls("no_sync"):
         raise Wrong(
             "it communicates under no_sync().",
-            f"{traffic} made {len(calls)} call{'s' * (len(calls) != 1)} between entering the "
+            f"{traffic} made {counted(len(calls), 'call')} between entering the "
             f"block and leaving it, beginning with {calls[0].op}. There must be none.",
         )
 

@@ -1,7 +1,6 @@
 """Trains with a student's wrapper, and sorts each rank's trace by where in a step it stood."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpgrade.checking.evidence import brief, mine
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.build_ddp.network import Moment, Network, Transfer
 from ddpgrade.exercises.build_ddp.task import GAIN, LEARNING_RATE, Named, Task, loss_of, state_of
@@ -127,7 +126,7 @@ def _require_interface(wrapper: Any, module: nn.Module, task: Task) -> None:
         raise Wrong(f"it has no method {name}().")
 
 
-def _probe(answer: Callable[..., Any], task: Task, *args: Any) -> Report:
+def _probe(answer: Answer, task: Task, *args: Any) -> Report:
     loop, module = _Loop(), mine(task.models)
     loop.mark("construction")
     wrapper = answer(module, *args)

@@ -1,13 +1,13 @@
 """The numbers that every wrapper must get right: its start, its outputs and its gradients."""
 
 import torch
-from torch import Tensor
 
 from ddpgrade.checking.evidence import close
+from ddpgrade.checking.tensors import factor_between, flat
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.build_ddp.task import GAIN, Named, Task, mean_over_ranks, state_of
 from ddpgrade.exercises.build_ddp.training import Report
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 
 def require_rank_0s_state(task: Task, reports: list[Report]) -> None:
@@ -98,11 +98,5 @@ def _same(a: Named, b: Named) -> bool:
 
 
 def _factor(got: Named, wanted: Named) -> float | None:
-    """The one number that turns `wanted` into `got`, if there is one."""
-
-    def flat(named: Named) -> Tensor:
-        return torch.cat([named[name].flatten().double() for name in wanted])
-
-    a, b = flat(got), flat(wanted)
-    factor = (a @ b / (b @ b)).item()
-    return factor if close(a, factor * b) else None
+    ordered = flat(got[name] for name in wanted)
+    return factor_between(ordered, flat(wanted.values()), tolerance=1e-4)

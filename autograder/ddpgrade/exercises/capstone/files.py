@@ -2,9 +2,8 @@
 
 import re
 
-import torch
-
 from ddpgrade.checking.exercise import exercise
+from ddpgrade.checking.tensors import flat
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.capstone import LESSON
@@ -115,7 +114,7 @@ def _judge_model(run: Finished) -> None:
             f"  its keys:    {list(state)}",
             f"  the model's: {list(plain)}",
         )
-    if not same_weights(torch.cat([state[key].flatten() for key in plain]), last):
+    if not same_weights(flat(state[key] for key in plain), last):
         raise Wrong(
             "model.pt doesn't hold the final weights.",
             f"They differ from what the optimizer held after step {len(run.lives[0].steps)}.",

@@ -16,8 +16,7 @@ def make_model() -> nn.Module:
 
 
 def model_with(weights: Tensor) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):  # the notebook's random numbers stay as they were
-        model = make_model()
+    model = make_model()
     nn.utils.vector_to_parameters(weights, model.parameters())
     return model.requires_grad_(False)
 

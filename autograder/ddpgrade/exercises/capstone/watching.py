@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ddpgrade.checking.tensors import flat
 from ddpgrade.exercises.capstone.folder import FolderWatch, Writes
 from ddpgrade.exercises.capstone.original import PIXELS
 
@@ -127,5 +128,4 @@ class _Watcher:
 
 
 def _weights(optimizer: Optimizer) -> Tensor:
-    groups = optimizer.param_groups
-    return torch.cat([each.detach().flatten() for group in groups for each in group["params"]])
+    return flat(each for group in optimizer.param_groups for each in group["params"])

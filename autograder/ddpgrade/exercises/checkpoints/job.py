@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 from ddpgrade.checking.evidence import mine
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.tensors import flat, weights_of
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.exercises.checkpoints import killing
 from ddpgrade.exercises.checkpoints.generators import seed_by_rank
 from ddpgrade.exercises.checkpoints.position import whole_epoch
@@ -103,10 +103,6 @@ def _build(job: Job) -> tuple[nn.Module, torch.optim.SGD, Any]:
     return model, optimizer, scheduler
 
 
-def _weights(model: nn.Module) -> Tensor:
-    return parameters_to_vector(model.parameters()).detach()
-
-
 def _note(job: Job, model: nn.Module, optimizer: torch.optim.SGD, inputs: Tensor) -> Step:
     momentum = [
         optimizer.state.get(p, {}).get("momentum_buffer", torch.zeros_like(p))
@@ -114,15 +110,15 @@ def _note(job: Job, model: nn.Module, optimizer: torch.optim.SGD, inputs: Tensor
     ]
     return Step(
         samples=(inputs[:, None] - job.inputs).norm(dim=2).argmin(1).tolist(),
-        weights=_weights(model),
-        momentum=parameters_to_vector(momentum),
+        weights=weights_of(model),
+        momentum=flat(momentum),
         lr=optimizer.param_groups[0]["lr"],
         torch_state=torch.get_rng_state(),
         python_state=random.getstate(),
     )
 
 
-def train(answer: Callable[..., Any], job: Job, path: Path, kill: Kill | None = None) -> History:
+def train(answer: Answer, job: Job, path: Path, kill: Kill | None = None) -> History:
     """Start as a script would, whatever is at `path`, and hand over to the student's loop."""
     model, optimizer, scheduler = _build(job)
     rank, world_size = dist.get_rank(), dist.get_world_size()
@@ -148,10 +144,10 @@ def train(answer: Callable[..., Any], job: Job, path: Path, kill: Kill | None = 
     dataset = TensorDataset(job.inputs, job.targets)
     answer(model, optimizer, scheduler, nn.CrossEntropyLoss(), dataset, args)
     saved_after = [step for step in range(1, len(files)) if files[step] != files[step - 1]]
-    return History(steps, _weights(model), saved_after)
+    return History(steps, weights_of(model), saved_after)
 
 
-def train_straight(answer: Callable[..., Any], job: Job, path: Path) -> History:
+def train_straight(answer: Answer, job: Job, path: Path) -> History:
     killing.let_only_rank_0_write()
     return train(answer, job, path)
 
@@ -171,10 +167,10 @@ def train_plainly(job: Job, histories: list[History]) -> History:
         nn.functional.cross_entropy(model(job.inputs[batch]), job.targets[batch]).backward()
         optimizer.step()
         scheduler.step()
-    return History(steps, _weights(model))
+    return History(steps, weights_of(model))
 
 
-def train_as_script(answer: Callable[..., Any], job: Job, path: Path, kills: list[Kill]) -> History:
+def train_as_script(answer: Answer, job: Job, path: Path, kills: list[Kill]) -> History:
     """Under torchrun: each start meets the next of the `kills`, until none is left."""
     dist.init_process_group("gloo")
     restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -6,6 +6,7 @@ import sys
 
 import torch.distributed as dist
 
+from ddpgrade.checking.evidence import was_killed
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
 
@@ -43,7 +44,7 @@ def let_only_rank_0_write() -> None:
 
 
 def other_writer(error: LaunchError) -> Wrong | None:
-    if error.kind == "died" and "SIGKILL" in str(error) and 0 not in error.ranks:
+    if was_killed(error) and 0 not in error.ranks:
         return Wrong(
             "rank 0 isn't the only one to write.",
             "Another rank began to write a file, and the check stopped it there.",

@@ -1,6 +1,5 @@
 """`rest_of_epoch`: the batches that an interrupted epoch still owes, and nothing else."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.checkpoints import LESSON
 
@@ -48,7 +47,7 @@ def whole_epoch(size: int, batch_size: int, world_size: int, rank: int, epoch: i
 
 
 def _resume_at(
-    answer: Callable[..., Any], size: int, batch_size: int, places: list[tuple[int, int]]
+    answer: Answer, size: int, batch_size: int, places: list[tuple[int, int]]
 ) -> list[Rest]:
     torch.manual_seed(1000 + dist.get_rank())
     rests = []

@@ -2,11 +2,11 @@
 
 import shutil
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from ddpgrade.checking.evidence import facts, hangs
 from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
@@ -67,32 +67,27 @@ def _require_whole(path: Path, kill: Kill) -> None:
         ) from None
 
 
-def _without_advice(error: LaunchError) -> list[str]:
-    """The usual advice is to even out the batches, which isn't the cure here."""
-    return str(replace(error.diagnosis, advice="")).splitlines()
-
-
 def _saving_alone(error: LaunchError) -> Wrong | None:
     """Rank 0 is in a collective of the student's, and every other rank in one of DDP's."""
-    if error.kind not in ("deadlock", "mismatch"):
+    if not hangs(error):
         return None
     own = [row for row in error.diagnosis.evidence if "DDP" not in (row.note or "")]
     if [row.ranks for row in own] != [(0,)] or own[0].doing == "returned":
         return None
     return Wrong(
         "rank 0 calls a collective that the other ranks skip.",
-        *_without_advice(error),
+        *facts(error),
         "Is the save under an `if` on the rank? Only the writing is for rank 0 alone.",
     )
 
 
 def _out_of_step(error: LaunchError) -> Wrong | None:
-    if error.kind not in ("deadlock", "mismatch"):
+    if not hangs(error):
         return None
     return Wrong(
         "after a restart, the ranks don't keep in step.",
         "It runs well from the beginning. Does every rank learn where the checkpoint was made?",
-        *_without_advice(error),
+        *facts(error),
     )
 
 

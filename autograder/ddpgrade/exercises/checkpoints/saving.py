@@ -4,7 +4,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.checkpoints import LESSON, killing
 
@@ -39,7 +38,7 @@ def _holds(path: Path, state: State) -> bool:
 
 
 def _save(
-    answer: Callable[..., Any], state: State, path: Path, fatal_size: int | None = None
+    answer: Answer, state: State, path: Path, fatal_size: int | None = None
 ) -> tuple[bool, list[Rename]]:
     """Whether this rank found the state at `path` when its call returned, and how it got there."""
     renames = []

@@ -2,16 +2,14 @@
 
 import itertools
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.checkpoints import LESSON
 
@@ -81,7 +79,7 @@ def _watch_prefixes(plain: nn.Module) -> list[str]:
     return prefixes
 
 
-def _load_each(answer: Callable[..., Any], cases: list[Case], width: int) -> list[Load]:
+def _load_each(answer: Answer, cases: list[Case], width: int) -> list[Load]:
     loads = []
     for case in cases:
         plain, state, error = _model(case.layers, width), case.state, None

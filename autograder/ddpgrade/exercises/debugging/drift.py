@@ -9,6 +9,7 @@ from torch import nn
 
 from ddpgrade.checking.evidence import close, mine
 from ddpgrade.checking.exercise import exercise
+from ddpgrade.checking.tensors import seeded, weights_of
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
@@ -36,9 +37,9 @@ def _tune(answer: Answer, net: _Net, steps: list[list[Batch]], seed: int) -> lis
     """The weights at each forward pass, and at the end."""
     torch.manual_seed(seed + dist.get_rank())
     history = []
-    net.register_forward_pre_hook(lambda module, _: history.append(training.weights(module)))
+    net.register_forward_pre_hook(lambda module, _: history.append(weights_of(module)))
     answer(net, [mine(batches) for batches in steps], _LR)
-    return [*history, training.weights(net)]
+    return [*history, weights_of(net)]
 
 
 def _steps(trial: Trial) -> list[list[Batch]]:
@@ -64,7 +65,7 @@ def _alone(
         torch.optim.SGD(net.parameters(), lr=lr).step()
         loss = errors[watched].mean().item()
         lr, previous = lr / 2 if loss > previous else lr, loss
-    return training.weights(net)
+    return weights_of(net)
 
 
 @exercise(
@@ -80,7 +81,7 @@ def _alone(
     ],
 )
 def fine_tune(trial: Trial) -> None:
-    net, steps = training.seeded(trial, _Net()), _steps(trial)
+    net, steps = seeded(trial, _Net(), shrink=3), _steps(trial)
     histories = trial.run(_tune, net, steps, trial.randint(0, 10**6)).results
     if min(map(len, histories)) <= len(steps):
         raise Wrong(
@@ -89,7 +90,7 @@ def fine_tune(trial: Trial) -> None:
         )
     _judge_agreement(histories)
     start, *_, end = histories[0]
-    given, body = training.weights(net), len(training.weights(net.body))
+    given, body = weights_of(net), len(weights_of(net.body))
     if not torch.equal(start[:body], given[:body]):
         raise Wrong("the body loses its weights.", "Only the head starts afresh.")
     if torch.equal(start, given):

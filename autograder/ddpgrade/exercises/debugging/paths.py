@@ -10,12 +10,13 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade.checking.evidence import brief, close, facts, mine, require_type
 from ddpgrade.checking.exercise import exercise
+from ddpgrade.checking.tensors import weights_of
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
 from ddpgrade.exercises.debugging.training import Batch
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 _HUGE = 1e30  # as a target, it overflows the squared error but not its gradient
 
@@ -84,7 +85,7 @@ def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
 def _guard(answer: Answer, net: nn.Module, steps: list[list[Batch]]) -> list[tuple[Any, Any]]:
     model, optimizer = DDP(net), _optimizer(net)
     return [
-        (answer(model, optimizer, nn.MSELoss(), *mine(batches)), training.weights(net))
+        (answer(model, optimizer, nn.MSELoss(), *mine(batches)), weights_of(net))
         for batches in steps
     ]
 
@@ -140,7 +141,7 @@ def guarded_step(trial: Trial) -> None:
             nn.MSELoss()(alone(inputs), targets).backward()
             optimizer.step()
         for rank, (_, weights) in enumerate(outcomes):
-            _judge_weights(rank, weights, training.weights(alone), step in faults, when)
+            _judge_weights(rank, weights, weights_of(alone), step in faults, when)
         said = [stepped for stepped, _ in outcomes]
         require_type(said, bool, "True or False", "A tensor gives up its value to bool().")
         if set(said) != {step not in faults}:

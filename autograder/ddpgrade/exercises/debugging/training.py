@@ -1,30 +1,20 @@
-"""What this lesson's checks share: small models, their weights, and words for a hang."""
-
-from typing import TypeVar
+"""What this lesson's checks share: small models, their batches, and words for a hang."""
 
 import torch
 from torch import nn
 
+from ddpgrade.checking.tensors import seeded
 from ddpgrade.checking.trial import Trial
 from ddplab import LaunchError
 
 Batch = tuple[torch.Tensor, torch.Tensor]
-M = TypeVar("M", bound=nn.Module)
 
 FEATURES = 3
 ROWS = 8
 
 
-def seeded(trial: Trial, model: M) -> M:
-    """`model`, with weights that follow from the trial's seed."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.copy_(trial.randn(*parameter.shape) / 3)
-    return model
-
-
 def line(trial: Trial) -> nn.Linear:
-    return seeded(trial, nn.Linear(FEATURES, 1))
+    return seeded(trial, nn.Linear(FEATURES, 1), shrink=3)
 
 
 def batch(trial: Trial) -> Batch:
@@ -34,10 +24,6 @@ def batch(trial: Trial) -> Batch:
 def joined(batches: list[Batch]) -> Batch:
     inputs, targets = zip(*batches, strict=True)
     return torch.cat(inputs), torch.cat(targets)
-
-
-def weights(model: nn.Module) -> torch.Tensor:
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def odd_rank(by_rank: list[torch.Tensor]) -> int | None:

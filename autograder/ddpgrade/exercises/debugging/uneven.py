@@ -8,14 +8,15 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddpgrade.checking.evidence import brief, briefly, close, facts, mine, require_type
+from ddpgrade.checking.evidence import brief, briefly, close, facts, hangs, mine, require_type
 from ddpgrade.checking.exercise import exercise
+from ddpgrade.checking.tensors import weights_of
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
 from ddpgrade.exercises.debugging.training import Batch
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 _LR = 0.1
 
@@ -25,7 +26,7 @@ def _epoch(answer: Answer, net: nn.Module, shards: list[list[Batch]]) -> tuple[A
     net.register_forward_hook(lambda *_: passes.append(None))
     stream: Iterator[Batch] = iter(mine(shards))
     loss = answer(DDP(net), torch.optim.SGD(net.parameters(), lr=_LR), nn.MSELoss(), stream)
-    return loss, training.weights(net), len(passes)
+    return loss, weights_of(net), len(passes)
 
 
 def _alone(
@@ -41,14 +42,14 @@ def _alone(
         torch.autograd.backward(losses.sum() / len(active if by_active else shards))
         optimizer.step()
         seen += losses.tolist()
-    return training.weights(net), seen
+    return weights_of(net), seen
 
 
 def _explain(error: LaunchError, given: str) -> Wrong | None:
     seen = (given, *facts(error))
     if "has no len()" in error.diagnosis.cause:
         return Wrong("it asks a stream for its length.", *seen, "Count the batches as they come.")
-    if error.kind in ("deadlock", "mismatch") and "(Join)" in str(error):
+    if hangs(error) and "(Join)" in str(error):
         return Wrong(
             "it makes a collective that Join doesn't answer.",
             *seen,

@@ -8,12 +8,13 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade.checking.evidence import mine
 from ddpgrade.checking.exercise import exercise
+from ddpgrade.checking.tensors import seeded, weights_of
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
 from ddpgrade.exercises.debugging.training import FEATURES
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 _ROLES = ("frozen", "dormant", "last", "discarded", "uncalled")
 
@@ -59,7 +60,7 @@ def _wrap(answer: Answer, net: _Patchwork, by_rank: list[torch.Tensor]) -> _Wrap
         model.find_unused_parameters,
         frozenset(name for name, p in named.items() if not p.requires_grad),
         tuple(name for name, p in named.items() if p.grad is not None and p.grad.any()),
-        training.weights(model),
+        weights_of(model),
     )
     if wrapping.frozen == net.named("frozen", "discarded", "uncalled"):
         for _ in range(3):  # only training shows which parameters DDP is waiting for
@@ -92,7 +93,7 @@ def _explain(error: LaunchError) -> Wrong | None:
 def freeze_and_wrap(trial: Trial) -> None:
     numbers = torch.randperm(90, generator=trial.generator)[: len(_ROLES)].tolist()
     names = {role: f"layer{10 + number}" for role, number in zip(_ROLES, numbers, strict=True)}
-    net = training.seeded(trial, _Patchwork(names))
+    net = seeded(trial, _Patchwork(names), shrink=3)
     net.layer("frozen").requires_grad_(False)
     # Behind a layer that starts at zero, the gradient is zero at first, but it is a gradient.
     nn.init.zeros_(net.layer("last").get_parameter("weight"))
@@ -113,7 +114,7 @@ def freeze_and_wrap(trial: Trial) -> None:
                 "it leaves gradients behind.",
                 f"On rank {rank}, {listed(seen.stale)} would carry them into the first step.",
             )
-        if not torch.equal(seen.weights, training.weights(net)):
+        if not torch.equal(seen.weights, weights_of(net)):
             raise Wrong("it changes the model's weights.", "Freeze, but remove and train nothing.")
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
+from ddplab.words import counted
 
 AnyCase = TypeVar("AnyCase")
 
@@ -85,10 +86,6 @@ class Outcome:
     result: Any
     forwards: list[Forward]
     mode_kept: bool
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def make_case(trial: Trial, size: int, batch_size: int, training: bool = True) -> Case:

@@ -13,7 +13,6 @@ from ddpgrade.exercises.evaluation import LESSON
 from ddpgrade.exercises.evaluation.cases import (
     Case,
     Outcome,
-    counted,
     dataset_sizes,
     evaluate_each,
     judge_cases,
@@ -24,7 +23,7 @@ from ddpgrade.exercises.evaluation.cases import (
     small_sizes,
 )
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import counted, listed
 
 Pieces = list[torch.Tensor]  # by rank
 

@@ -12,7 +12,8 @@ from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
-from ddpgrade.exercises.evaluation.cases import counted, dataset_sizes, small_sizes
+from ddpgrade.exercises.evaluation.cases import dataset_sizes, small_sizes
+from ddplab.words import counted
 
 
 @dataclass(frozen=True)

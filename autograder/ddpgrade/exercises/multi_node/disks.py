@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddpgrade.checking.verdict import Wrong
-from ddplab.diagnose.wording import listed, name_ranks
+from ddplab.diagnose.wording import name_ranks
+from ddplab.words import listed
 
 _CONNECT_SECONDS, _DOWNLOAD_SECONDS = 0.1, 0.15
 

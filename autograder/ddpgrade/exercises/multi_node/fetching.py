@@ -1,14 +1,13 @@
 """Getting a file onto every node's own disk, once."""
 
 import os
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch.distributed as dist
 
+from ddpgrade.checking.evidence import hangs
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 from ddpgrade.exercises.multi_node.disks import Disks, Download, disks, judge_downloads
@@ -16,7 +15,7 @@ from ddplab import LaunchError
 from ddplab.diagnose.wording import name_ranks
 
 
-def _fetch(answer: Callable[..., Any], cluster: Disks) -> tuple[int, bytes | None]:
+def _fetch(answer: Answer, cluster: Disks) -> tuple[int, bytes | None]:
     rank = dist.get_rank()
     node = cluster.node_of[rank]
     # `launch` makes only nodes of equal size.
@@ -34,7 +33,7 @@ def _fetch(answer: Callable[..., Any], cluster: Disks) -> tuple[int, bytes | Non
 
 
 def _explain(cluster: Disks, error: LaunchError) -> Wrong | None:
-    if error.kind in ("deadlock", "mismatch"):
+    if hangs(error):
         return Wrong(
             "some ranks wait in a collective that others skip.",
             str(cluster),

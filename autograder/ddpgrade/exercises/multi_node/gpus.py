@@ -1,6 +1,6 @@
 """Which ranks have taken the same physical GPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from ddpgrade.checking.evidence import brief, briefly, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 from ddplab import LaunchError
@@ -77,7 +77,7 @@ def _cases(trial: Trial) -> Iterator[_Case]:
         yield _Case([spare, other, spare, other, *apart[4:]], [0, 1, 2, 3], "it misses a clash.")
 
 
-def _ask(answer: Callable[..., Any], cases: list[list[Choice]]) -> list[Any]:
+def _ask(answer: Answer, cases: list[list[Choice]]) -> list[Any]:
     return [answer(*mine(choices)) for choices in cases]
 
 

@@ -3,13 +3,12 @@
 The variables are those of Slurm 22.05, which tests/cluster holds to the real thing.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ddpgrade.checking.evidence import brief, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 from ddplab import LaunchError
@@ -75,7 +74,7 @@ def _on_node(node: int, nodes: int, per_node: int, local: int, job: int) -> list
     ]
 
 
-def _ask(answer: Callable[..., Any], envs: list[list[dict[str, str]]]) -> list[Any]:
+def _ask(answer: Answer, envs: list[list[dict[str, str]]]) -> list[Any]:
     return [answer(env) for env in mine(envs)]
 
 

@@ -1,6 +1,5 @@
 """The ranks that the rendezvous gives each agent."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -8,14 +7,14 @@ import torch
 
 from ddpgrade.checking.evidence import brief, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 
 Agents = dict[str, int]
 
 
-def _ask(answer: Callable[..., Any], cases: list[Agents]) -> list[Any]:
+def _ask(answer: Answer, cases: list[Agents]) -> list[Any]:
     """Each rank plays one agent."""
     return [answer(dict(agents), mine(list(agents))) for agents in cases]
 

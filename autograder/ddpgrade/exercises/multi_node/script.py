@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from ddpgrade.checking.evidence import brief, close
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.tensors import seeded
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 from ddpgrade.exercises.multi_node.disks import Disks, Download, disks, judge_downloads
@@ -42,7 +43,7 @@ class _Seen:
     still_joined: bool = False
 
 
-def _main(answer: Callable[..., Any], model: nn.Module, cluster: Disks) -> _Seen:
+def _main(answer: Answer, model: nn.Module, cluster: Disks) -> _Seen:
     seen, download = _Seen(), Download(cluster.content)
     if cluster.stocked:  # under its other name, so that writing either one over it shows
         os.environ["MASTER_ADDR"] = "localhost"
@@ -105,8 +106,7 @@ def cluster_main(trial: Trial) -> None:
     inputs = trial.randn(size, width)
     inputs[:, 0] = torch.linspace(-1, 1, size)
     data = TensorDataset(inputs, trial.randn(size, 3).argmax(1))
-    model = nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 3))
-    model.load_state_dict({n: trial.randn(*t.shape) / 2 for n, t in model.state_dict().items()})
+    model = seeded(trial, nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 3)), shrink=2)
     file = io.BytesIO()
     torch.save(data.tensors, file)
     judge = partial(_judge, size=size, expected=_one_process(model, data))

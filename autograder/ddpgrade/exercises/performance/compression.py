@@ -1,6 +1,6 @@
 """A communication hook: the right gradients, in half the bytes, without stopping backward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
 from ddplab import LaunchError
@@ -55,7 +55,7 @@ def _no_waiting(kind: Any, is_done: str) -> Iterator[None]:
         kind.wait = wait
 
 
-def _train(answer: Callable[..., Any], steps: list[torch.Tensor]) -> list[torch.Tensor]:
+def _train(answer: Answer, steps: list[torch.Tensor]) -> list[torch.Tensor]:
     gate = dist.new_group()
     future_type = torch.futures.Future.__mro__[1]  # what `get_future` and `then` return
 

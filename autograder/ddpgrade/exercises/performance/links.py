@@ -1,16 +1,16 @@
 """Fitting a link: made-up measurements of a known link must lead back to it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 from ddpgrade.checking.evidence import brief
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
+from ddplab.words import counted
 
 _NOISE, _TOLERANCE = 0.1, 0.25
 
@@ -32,7 +32,7 @@ class Ring:
 
     def __str__(self) -> str:
         return (
-            f"{self.world_size} rank{'s' * (self.world_size != 1)}, latency {self.latency:.3g} s, "
+            f"{counted(self.world_size, 'rank')}, latency {self.latency:.3g} s, "
             f"bandwidth {self.bandwidth:.3g} bytes/s"
         )
 
@@ -40,7 +40,7 @@ class Ring:
 Measurements = tuple[list[int], list[float], int]
 
 
-def _fit_each(answer: Callable[..., Any], cases: list[Measurements]) -> list[Any]:
+def _fit_each(answer: Answer, cases: list[Measurements]) -> list[Any]:
     return [answer(*case) for case in cases]
 
 

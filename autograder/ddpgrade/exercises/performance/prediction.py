@@ -1,13 +1,12 @@
 """Predicting a step, on cases that are built so that their critical path is known."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from ddpgrade.checking.evidence import brief, briefly, close
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
 from ddpgrade.exercises.performance.links import Ring
@@ -38,7 +37,7 @@ class Case:
         return self.rest + self.ready(bucket) + sum(self.transfers[bucket:])
 
 
-def _predict_each(answer: Callable[..., Any], cases: list[Case]) -> list[Any]:
+def _predict_each(answer: Answer, cases: list[Case]) -> list[Any]:
     return [
         answer(list(c.buckets), c.backward, c.rest, r.world_size, r.latency, r.bandwidth)
         for c, r in ((case, case.ring) for case in cases)

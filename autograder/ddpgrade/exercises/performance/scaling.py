@@ -5,14 +5,14 @@ from typing import Any
 
 from ddpgrade.checking.evidence import brief, close, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
 
 Runs = dict[int, tuple[int, float]]
 
 
-def _rate_each(answer: Callable[..., Any], cases: list[Runs]) -> list[Any]:
+def _rate_each(answer: Answer, cases: list[Runs]) -> list[Any]:
     return [answer(dict(runs)) for runs in cases]
 
 

@@ -1,7 +1,6 @@
 """Batches of unequal cost, arranged so that no swap between two steps would shorten the epoch."""
 
 import itertools
-from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 
 from ddpgrade.checking.evidence import brief, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
 
 
-def _arrange_each(answer: Callable[..., Any], cases: list[list[int]]) -> list[Any]:
+def _arrange_each(answer: Answer, cases: list[list[int]]) -> list[Any]:
     return [answer(list(costs)) for costs in cases]
 
 

@@ -1,7 +1,6 @@
 """The method of a measurement, judged with a scripted clock and the order of the trace."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import mean, median
 from typing import Any
@@ -11,7 +10,7 @@ import torch.distributed as dist
 
 from ddpgrade.checking.evidence import brief, briefly, close, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
 from ddplab import LaunchError
@@ -46,7 +45,7 @@ class Script:
         return [max(step) for step in zip(*self.timed, strict=True)]
 
 
-def _time_scripted(answer: Callable[..., Any], script: Script) -> Any:
+def _time_scripted(answer: Answer, script: Script) -> Any:
     alone, _ = dist.new_subgroups(1)
     durations = itertools.cycle(mine(script.seconds))
     now = 10.0 + 7 * dist.get_rank()  # clocks on different machines don't agree

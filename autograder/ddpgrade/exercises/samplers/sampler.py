@@ -19,6 +19,7 @@ from ddpgrade.exercises.samplers.oracle import (
     torch_shards,
 )
 from ddplab import LaunchError
+from ddplab.words import counted
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class _Case:
 
     def __str__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options.items())
-        return f"ShardSampler({self.size} sample{'s' * (self.size != 1)}{options})"
+        return f"ShardSampler({counted(self.size, 'sample')}{options})"
 
 
 # What is passed to set_epoch before each pass. None stands for no call.

@@ -17,7 +17,7 @@ from ddpgrade.exercises.samplers.oracle import (
     switch_off_torchs_sampler,
     torch_shards,
 )
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 
 def _scattered(trial: Trial, size: int) -> list[int]:

@@ -1,19 +1,19 @@
 """Sharing out whole parameters, so that no rank gets much more than its part."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 from ddpgrade.checking.evidence import brief, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 
-def _assign_each(answer: Callable[..., Any], cases: list[list[int]], world_size: int) -> list[Any]:
+def _assign_each(answer: Answer, cases: list[list[int]], world_size: int) -> list[Any]:
     return [answer(list(sizes), world_size) for sizes in cases]
 
 

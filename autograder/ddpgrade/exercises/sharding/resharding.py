@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from ddpgrade.checking.evidence import brief, close
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
 from ddplab import LaunchError
@@ -72,11 +71,11 @@ def _first_job(job: Job, sharded: bool) -> tuple[nn.Module, torch.optim.Optimize
     return model, optimizer
 
 
-def _train_and_save(answer: Callable[..., Any], job: Job, folder: Path) -> None:
+def _train_and_save(answer: Answer, job: Job, folder: Path) -> None:
     answer(folder).save(*_first_job(job, sharded=True), job.step)
 
 
-def _load_and_train(answer: Callable[..., Any], job: Job, folder: Path) -> Resumed:
+def _load_and_train(answer: Answer, job: Job, folder: Path) -> Resumed:
     from torch.distributed.tensor import DTensor
 
     def same(shards: Any, whole: Any) -> bool:

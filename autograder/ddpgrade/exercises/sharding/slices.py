@@ -1,7 +1,6 @@
 """A rank's slice of the mean of all ranks' tensors."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ddpgrade.checking.evidence import close, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
 from ddplab import LaunchError
@@ -25,7 +24,7 @@ class Sliced:
     input_unchanged: bool
 
 
-def _slice_each(answer: Callable[..., Any], cases: list[list[Tensor]]) -> list[Sliced]:
+def _slice_each(answer: Answer, cases: list[list[Tensor]]) -> list[Sliced]:
     results = []
     for by_rank in cases:
         flat = mine(by_rank).clone()

@@ -1,7 +1,6 @@
 """FSDP2 on a model of blocks: everything is sharded, and one block at a time is whole."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 
 from ddpgrade.checking.evidence import brief, close, mine
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 _WORDS = 11
 
@@ -49,12 +48,12 @@ class Report:
     same_weights: bool = False
 
 
-def _try_both(answer: Callable[..., Any], *args: Any) -> dict[bool, Report]:
+def _try_both(answer: Answer, *args: Any) -> dict[bool, Report]:
     return {tied: _shard_and_train(answer, tied, *args) for tied in (True, False)}
 
 
 def _shard_and_train(
-    answer: Callable[..., Any], tied: bool, width: int, depth: int, words: Tensor, seed: int
+    answer: Answer, tied: bool, width: int, depth: int, words: Tensor, seed: int
 ) -> Report:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor

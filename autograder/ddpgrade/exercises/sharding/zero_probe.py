@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parameters_to_vector
 from torch.optim import optimizer as optimizers
 
 from ddpgrade.checking.evidence import close
+from ddpgrade.checking.tensors import weights_of
 from ddpgrade.checking.trial import Answer
 from ddplab.plots.footprint import bytes_of, live_bytes
 
@@ -99,10 +99,6 @@ def _pytorchs_zero_exists() -> bool:
     return any(base.__name__ == "ZeroRedundancyOptimizer" for k in kinds for base in k.__mro__)
 
 
-def _flat(model: nn.Module) -> Tensor:
-    return parameters_to_vector(model.parameters()).detach()
-
-
 def _compare(
     answer: Answer, module: nn.Module, kind: Any, options: dict[str, Any], report: Report
 ) -> None:
@@ -120,13 +116,13 @@ def _compare(
             state = copy.deepcopy(optimizer.state_dict())
             optimizer = answer(model.parameters(), kind, **options)
             optimizer.load_state_dict(state)
-        before = _flat(twin)
+        before = weights_of(twin)
         model(number + 0.3 * dist.get_rank()).backward()
         for own, other in zip(model.parameters(), twin.parameters(), strict=True):
             other.grad = None if own.grad is None else own.grad.clone()
         optimizer.step()
         plain.step()
-        got, wanted = _flat(model), _flat(twin)
+        got, wanted = weights_of(model), weights_of(twin)
         if _on_any_rank(not close(got, wanted)):
             report.misstep = Misstep(recipe, number, number == _STEPS, before, got, wanted)
             return

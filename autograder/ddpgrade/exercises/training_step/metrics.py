@@ -1,13 +1,12 @@
 """Metrics in dicts whose order differs from rank to rank."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ddpgrade.checking.evidence import brief, briefly, close, mine, require_type
 from ddpgrade.checking.exercise import exercise
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.training_step import LESSON
 
@@ -18,7 +17,7 @@ Metrics = dict[str, float]
 _MANY = 200
 
 
-def _average_each(answer: Callable[..., Any], cases: list[list[Metrics]]) -> list[Any]:
+def _average_each(answer: Answer, cases: list[list[Metrics]]) -> list[Any]:
     return [answer(dict(mine(by_rank))) for by_rank in cases]
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddpgrade.checking.evidence import brief, briefly, close, require_type
+from ddpgrade.checking.evidence import brief, briefly, close, hangs, require_type
 from ddpgrade.checking.exercise import exercise
+from ddpgrade.checking.tensors import factor_between
 from ddpgrade.checking.trial import Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.training_step import LESSON
@@ -17,7 +18,6 @@ from ddpgrade.exercises.training_step.training import (
     Batch,
     Task,
     Training,
-    factor_between,
     gradient_rounds,
     plain_task,
     require_same_weights,
@@ -26,7 +26,7 @@ from ddpgrade.exercises.training_step.training import (
     train,
 )
 from ddplab import LaunchError
-from ddplab.diagnose.wording import listed
+from ddplab.words import listed
 
 _PADDING = -100
 
@@ -199,7 +199,7 @@ def _tokens(_task: Task, batches: list[Batch]) -> tuple[Any, ...]:
 
 def _explain_skipping(error: LaunchError, counts: list[list[int]]) -> Wrong | None:
     """Only in the last call does a rank hold nothing but padding."""
-    if error.kind not in ("deadlock", "mismatch") or 0 not in counts[-1]:
+    if not hangs(error) or 0 not in counts[-1]:
         return None
     empty = counts[-1].index(0)
     passes = [synced_passes(calls) for calls in error.run.trace]

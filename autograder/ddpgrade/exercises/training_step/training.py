@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import parameters_to_vector
 
 from ddpgrade.checking.evidence import close, mine
-from ddpgrade.checking.trial import Trial
+from ddpgrade.checking.tensors import factor_between, flat, seeded, weights_of
+from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError, Run
 from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
+from ddplab.words import counted
 
 Batch = tuple[Tensor, Tensor]
 Criterion = Callable[[Tensor, Tensor], Tensor]
@@ -65,11 +66,8 @@ class Training:
 
 
 def small_model(trial: Trial) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):  # the notebook's random numbers stay as they were
-        model = nn.Sequential(nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, CLASSES))
-    for parameter in model.parameters():
-        parameter.data = trial.randn(*parameter.shape) / 2
-    return model
+    model = nn.Sequential(nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, CLASSES))
+    return seeded(trial, model, shrink=2)
 
 
 def plain_task(trial: Trial, micro_batches: Sequence[int]) -> Task:
@@ -103,11 +101,7 @@ def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 def _gradient(model: nn.Module) -> Tensor:
     grads = (torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters())
-    return parameters_to_vector(grads).detach()
-
-
-def _weights(model: nn.Module) -> Tensor:
-    return parameters_to_vector(model.parameters()).detach()
+    return flat(grads)
 
 
 def _translate_autograd_warning() -> None:
@@ -124,7 +118,7 @@ def _translate_autograd_warning() -> None:
 
 
 def _train_on_rank(
-    answer: Callable[..., Any], task: Task, arguments: Arguments
+    answer: Answer, task: Task, arguments: Arguments
 ) -> tuple[list[Step], list[Reference]]:
     _translate_autograd_warning()
     # In a rank, because making an optimizer costs the notebook seconds of imports.
@@ -137,7 +131,7 @@ def _train_on_rank(
         steps.append(Step())
         returned = answer(model, optimizer, *arguments(task, mine(by_rank)))
         steps[-1].returned = returned.detach() if isinstance(returned, Tensor) else returned
-        steps[-1].weights = _weights(model)
+        steps[-1].weights = weights_of(model)
     return steps, references
 
 
@@ -157,7 +151,7 @@ def _train_alone(task: Task) -> list[Reference]:
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), task.max_norm).item()
         optimizer.step()
-        references.append(Reference(loss.item(), local, norm, _gradient(model), _weights(model)))
+        references.append(Reference(loss.item(), local, norm, _gradient(model), weights_of(model)))
     return references
 
 
@@ -168,12 +162,6 @@ def synced_passes(calls: Sequence[Call]) -> int:
 
 def gradient_rounds(training: Training) -> int:
     return max(map(synced_passes, training.run.trace))
-
-
-def factor_between(got: Tensor, wanted: Tensor) -> float | None:
-    """The number that `wanted` was multiplied by, if that is all that happened to it."""
-    factor = (got @ wanted / (wanted @ wanted)).item()
-    return factor if close(got, factor * wanted, 1e-3) else None
 
 
 def require_same_weights(
@@ -187,7 +175,7 @@ def require_same_weights(
     for index, (ranks, alone) in enumerate(zip(training.steps, training.references, strict=True)):
         if all(close(step.weights, alone.weights) for step in ranks):
             continue
-        when = f"In call {index + 1} on {len(ranks)} rank{'s' * (len(ranks) != 1)}"
+        when = f"In call {index + 1} on {counted(len(ranks), 'rank')}"
         got = _common_gradient(training, ranks, when)
         if index and close(got, alone.gradient + training.references[index - 1].gradient):
             raise Wrong(

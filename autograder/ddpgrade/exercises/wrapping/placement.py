@@ -21,8 +21,8 @@ from ddpgrade.exercises.wrapping.models import (
     snapshot,
 )
 from ddplab import LaunchError, Run
-from ddplab.diagnose.wording import listed
 from ddplab.gpus import simulated_gpu, where
+from ddplab.words import counted, listed
 
 
 def _cluster(trial: Trial) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def _cluster(trial: Trial) -> dict[str, Any]:
 
 
 def _on_cluster(run: Run) -> str:
-    gpus = f"{run.simulated_gpus} simulated GPU{'s' * (run.simulated_gpus != 1)}"
+    gpus = counted(run.simulated_gpus or 0, "simulated GPU")
     return f"On {run.nodes} nodes with {gpus} each" if run.nodes > 1 else f"On a node with {gpus}"
 
 
