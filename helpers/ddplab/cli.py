@@ -9,7 +9,14 @@ import typer
 
 from ddplab import overview, welcome
 from ddplab.copies import Difference, copy_lessons, fresh_copy
-from ddplab.course import DEFAULT_FOLDER, StartError, find_course, lessons_folder, open_lab
+from ddplab.course import (
+    DEFAULT_FOLDER,
+    StartError,
+    find_course,
+    lessons_folder,
+    open_lab,
+    was_opened,
+)
 from ddplab.run_command import RUN_SETTINGS, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -46,8 +53,7 @@ def start(
         print("`ddplab fresh LESSON [DIR]` gets the installed version, and keeps yours beside it.")
     print(f"Your lessons are in {folder.resolve()}", flush=True)
     if lab:
-        first = Path(welcome.NAME) if welcome.NAME in copied.added else None
-        open_lab(folder, first, port, browser)
+        open_lab(folder, None if was_opened(folder) else Path(welcome.NAME), port, browser)
 
 
 def _explain(difference: Difference) -> str:

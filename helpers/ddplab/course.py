@@ -38,6 +38,11 @@ def find_course(folder: str | os.PathLike[str] | None) -> Path:
     )
 
 
+def was_opened(folder: Path) -> bool:
+    """JupyterLab makes a checkpoint of each notebook that it opens."""
+    return any(any(folder.glob(f"{depth}.ipynb_checkpoints")) for depth in ("", "*/"))
+
+
 def open_lab(folder: Path, notebook: Path | None, port: int | None, browser: bool) -> None:
     """Serve `folder` on loopback until Ctrl-C, showing `notebook` or else the last open tabs."""
     activate()

@@ -4,7 +4,7 @@ import nbformat
 from playwright.sync_api import expect
 
 from ddplab.copies import copy_lessons
-from ddplab.course import lessons_folder
+from ddplab.course import lessons_folder, was_opened
 from ddplab.display.views import note_html
 from tests.course.lessons import LESSONS
 
@@ -21,6 +21,7 @@ def test_an_untrusted_note_keeps_its_look_and_progress_leads_to_the_next_lesson(
     stored.cells[last].outputs = [note]
     nbformat.write(stored, path)
 
+    assert not was_opened(folder)
     notebook = lab.open(path)
     card = notebook.output(last).locator(".ddplab-caution")
     expect(card).to_have_css("border-left-width", "4px")
@@ -30,3 +31,4 @@ def test_an_untrusted_note_keeps_its_look_and_progress_leads_to_the_next_lesson(
     expect(progress).to_contain_text("Next: exercise")
     progress.get_by_role("link").first.click()
     expect(notebook.page.get_by_role("tab", name=f"{LESSONS[0]}.ipynb")).to_be_visible()
+    assert was_opened(folder)

@@ -87,6 +87,7 @@ def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_pa
         with direct.open(f"http://127.0.0.1:{port}/api/{path}?token=t", data, 60) as reply:
             return json.load(reply)
 
+    start(tmp_path / "my lessons", "--no-lab")  # a student who has opened nothing is still welcomed
     command = ["ddplab", "start", "my lessons", "--no-browser", f"--port={port}"]
     with psutil.Popen(command, cwd=tmp_path, env=os.environ | settings) as lab:
         try:
