@@ -22,7 +22,7 @@ def _find(module: str, path: str) -> Any:
     except (ImportError, AttributeError):
         raise UnsupportedTorch(
             f"ddplab needs {module}.{path}, which torch {torch.__version__} doesn't have. "
-            "Install the tested release: pip install torch==2.13.0"
+            "Install a tested release: pip install torch==2.13.0"
         ) from None
 
 

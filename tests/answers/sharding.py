@@ -649,14 +649,14 @@ class ExpectsLoadToReturnTheDict(ByStateDicts):
         return self.dcp.load(self.state(model, optimizer, 0), checkpoint_id=self.folder)["step"]
 
 
-@wrong("ShardedCheckpoint", "Distributed checkpoint raised RuntimeError: Missing key", slow=True)
+@wrong("ShardedCheckpoint", "CheckpointException: RuntimeError: Missing key", slow=True)
 class SavesOtherKeysThanItLoads(ByStateDicts):
     def save(self, model, optimizer, step):
         state = {"weights": model.state_dict(), "moments": optimizer.state_dict(), "step": step}
         self.dcp.save(state, checkpoint_id=self.folder)
 
 
-@wrong("ShardedCheckpoint", "Distributed checkpoint raised AttributeError", slow=True)
+@wrong("ShardedCheckpoint", "CheckpointException: AttributeError", slow=True)
 class FolderWithoutItsKeyword(ByStateDicts):
     def save(self, model, optimizer, step):
         self.dcp.save(self.state(model, optimizer, step), self.folder)

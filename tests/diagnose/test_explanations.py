@@ -77,3 +77,18 @@ def test_a_spawned_worker_that_asks_for_its_rank_is_explained():
 
 def test_other_errors_get_no_guess():
     assert failure(lambda: 1 / 0).diagnosis.advice == ""
+
+
+def test_a_distributed_checkpoints_error_gives_its_cause_once_and_no_frames(tmp_path):
+    def load_another_key():
+        import torch.distributed.checkpoint as dcp
+
+        dcp.save({"saved": torch.ones(1)}, checkpoint_id=tmp_path)
+        dcp.load({"wanted": torch.ones(1)}, checkpoint_id=tmp_path)
+
+    error = failure(load_another_key)
+    assert error.diagnosis.cause == (
+        "Ranks 0 and 1 raised CheckpointException: "
+        "RuntimeError: Missing key in checkpoint state_dict: wanted."
+    )
+    assert "(RANK 1)" in error.tracebacks[0]

@@ -103,8 +103,11 @@ def _describe(error: BaseException, sites: Sites) -> Ending:
 
 
 def _message(error: BaseException) -> str:
-    """DDP knows its unused parameters by position, and only the rank can turn those into names."""
+    if type(error).__name__ == "CheckpointException":  # its text is every rank's whole traceback
+        causes = (cause for cause, _ in getattr(error, "failures", {}).values())
+        return "; ".join(dict.fromkeys(f"{type(cause).__name__}: {cause}" for cause in causes))
     message = str(error).strip()
+    # DDP knows its unused parameters by position, and only the rank can turn those into names.
     if unused := explanations.unused_indices(message):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             if isinstance(wrapper := frame.f_locals.get("self"), DistributedDataParallel):

@@ -1,8 +1,7 @@
 """A checkpoint that one job writes in shards, and a job of another size carries on from."""
 
-import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -99,26 +98,18 @@ def _load_and_train(answer: Answer, job: Job, folder: Path) -> Resumed:
     return Resumed(step, weights, state, optimizer.param_groups[0]["lr"], carries_on)
 
 
-def _error_lines(error: LaunchError) -> list[str]:
-    """dcp wraps every rank's traceback in one exception, which buries the cause."""
-    if "CheckpointException" in error.diagnosis.cause:
-        causes = re.findall(r"^[\w.]+Error: .*", "\n".join(error.tracebacks.values()), re.MULTILINE)
-        if causes:
-            cause = f"Distributed checkpoint raised {causes[0]}"
-            return str(replace(error.diagnosis, cause=cause)).splitlines()
-    return str(error).splitlines()
-
-
 def _explain_saving(error: LaunchError) -> Wrong | None:
     if error.kind != "exception":
         return None
-    return Wrong(f"save() raises an error on {error.run.world_size} ranks.", *_error_lines(error))
+    return Wrong(
+        f"save() raises an error on {error.run.world_size} ranks.", *str(error).splitlines()
+    )
 
 
 def _explain_loading(error: LaunchError) -> Wrong | None:
     if error.kind != "exception":
         return None
-    lines = _error_lines(error)
+    lines = str(error).splitlines()
     if "Missing key" in lines[0]:
         lines.append("Do save() and load() build their dicts in the same way?")
     return Wrong(f"load() raises an error on {error.run.world_size} ranks.", *lines)
@@ -153,7 +144,7 @@ def sharded_checkpoint(trial: Trial) -> None:
         except Wrong as wrong:
             return wrong
         return Wrong(
-            f"what {writers} ranks saved can't be loaded by {readers}.", *_error_lines(error)
+            f"what {writers} ranks saved can't be loaded by {readers}.", *str(error).splitlines()
         )
 
     with tempfile.TemporaryDirectory() as name:
