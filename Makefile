@@ -12,7 +12,9 @@ LESSON ?=
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 # A file's tests stay together, because they share courses and browsers that are slow to set up.
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# Reordered by their number of tests, the few long runs of the masters would come last, on one core.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+  --no-loadscope-reorder
 
 .PHONY: help lab test test-all lint bench refresh
 
