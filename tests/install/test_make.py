@@ -21,7 +21,8 @@ def test_an_old_python_is_refused_before_anything_is_made(tmp_path):
     done = subprocess.run(
         ["make", "lab", f"PYTHON={sys.executable}"],
         cwd=checkout,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        # Or the options of the `make test` that runs us would apply here too.
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "MAKEFLAGS": ""},
         capture_output=True,
         text=True,
     )
