@@ -77,3 +77,8 @@ def _be_a_rank(path: str) -> None:
         if site := Sites(sources, os.getcwd()).innermost(reversed(frames)):
             print(f"at {site}  {site.text}", file=sys.stderr)
         sys.exit(1)
+    # gloo's threads can outlive destroy_process_group, and one that lets go of a tensor while the
+    # interpreter shuts down aborts the process. That must not fail a function that has returned.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -1,5 +1,6 @@
 """Real torchrun agents: what they listen on, what is shown, and that nothing is left of them."""
 
+import atexit
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from ddplab.torchrun import TorchrunError, torchrun
+from ddplab.torchrun_function import call_under_torchrun
 
 # Rank 1 crashes on the first attempt; then every rank holds on until the test has looked.
 CRASHES_ONCE = """
@@ -153,3 +155,13 @@ def test_bad_arguments_are_refused(tmp_path):
         torchrun(tmp_path / "missing.py")
     with pytest.raises(ValueError, match="must be positive"):
         torchrun(script(tmp_path, ""), nnodes=0)
+
+
+def test_an_abort_at_shutdown_does_not_fail_a_function_that_has_returned():
+    def finish():
+        atexit.register(os.abort)
+        print("done", end="")
+        return 7
+
+    outcome = call_under_torchrun(finish, world_size=1)
+    assert (outcome.results, outcome.output) == ([7], ["done"])
