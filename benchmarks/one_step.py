@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, by DDP, it would keep the group alive
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 

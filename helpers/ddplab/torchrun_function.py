@@ -18,6 +18,14 @@ from ddplab.launcher import shipping
 from ddplab.torchrun import TorchrunError, torchrun
 from ddplab.trace.sites import Sites
 
+_SCRIPT = """\
+from ddplab.safe_exit import safe_exit
+from ddplab.torchrun_function import _be_a_rank
+
+with safe_exit():
+    _be_a_rank({folder!r})
+"""
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -44,7 +52,7 @@ def call_under_torchrun(
         folder = Path(path).absolute()
         (folder / "call").write_bytes(pickle.dumps((sys.path, shipment.sources, shipment.code)))
         script = folder / "script.py"
-        script.write_text(f"from {__name__} import _be_a_rank\n\n_be_a_rank({str(folder)!r})\n")
+        script.write_text(_SCRIPT.format(folder=str(folder)), encoding="utf-8")
         job = torchrun(
             script,
             nproc_per_node=world_size // nodes,
@@ -77,8 +85,3 @@ def _be_a_rank(path: str) -> None:
         if site := Sites(sources, os.getcwd()).innermost(reversed(frames)):
             print(f"at {site}  {site.text}", file=sys.stderr)
         sys.exit(1)
-    # gloo's threads can outlive destroy_process_group, and one that lets go of a tensor while the
-    # interpreter shuts down aborts the process. That must not fail a function that has returned.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, by DDP, it would keep the group alive (lesson 4)
 from torch import nn
 from torch.distributed.elastic.multiprocessing.errors import record
 from torch.nn.parallel import DistributedDataParallel
@@ -123,7 +124,7 @@ def main() -> None:
         torch.cuda.set_device(local_rank)
         backend = "nccl"
     dist.init_process_group(backend, timeout=timedelta(seconds=args.timeout))
-    train(args)
+    train(args)  # a function of its own, so that the DDP model is gone before the group
     # Not in a `finally`: a rank that has failed should exit at once, so that torchrun notices.
     dist.destroy_process_group()
 

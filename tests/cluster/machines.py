@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.shutdown.sitecustomize import STRICT
+
 ADDRESSES = {"node-a": "192.0.2.1", "node-b": "192.0.2.2"}  # a range reserved for examples
 PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
 PATIENCE = 300  # seconds, for a loaded machine
@@ -58,6 +60,7 @@ class Machine:
         self.name, self.folder = name, folder
         # Nothing is inherited: the tests may themselves be running in a real Slurm job.
         self.env = {"PATH": PATH, "HOME": str(folder), "TMPDIR": "/run", "OMP_NUM_THREADS": "1"}
+        self.env |= STRICT
         self._started = []
         boot = ["bash", "-ec", _BOOT, "boot", name, folder / "hosts"]
         self._holder = psutil.Popen(

@@ -11,6 +11,7 @@ import pytest
 
 from tests.classroom.tiny_course import LESSON, empty_course, refresh, save
 from tests.course.lessons import LESSONS, REPOSITORY, code_cells, master
+from tests.shutdown.sitecustomize import STRICT
 
 SANITIZER = Path(__file__).with_name("nbval.cfg")
 
@@ -23,7 +24,7 @@ def nbval(folder: Path, scratch: Path) -> subprocess.CompletedProcess:
     return subprocess.run(
         [sys.executable, "-m", "pytest", *options, f"{folder.name}.ipynb"],
         cwd=copy,
-        env=os.environ | {"PYTEST_ADDOPTS": ""},  # Those are for the outer run.
+        env=os.environ | STRICT | {"PYTEST_ADDOPTS": ""},  # Those are for the outer run.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -259,7 +259,9 @@ def test_observing_adds_no_collective_and_changes_no_result_or_rng(tmp_path, pyt
     script.write_text(
         f"import sys; sys.path.append({str(pytestconfig.rootpath)!r})\n"
         "from tests.findings.test_no_false_alarm import dist, seeded_training\n"
-        "dist.init_process_group('gloo')\nseeded_training()\ndist.barrier()\n"
+        "from ddplab.safe_exit import safe_exit\n"
+        "with safe_exit():\n"
+        "    dist.init_process_group('gloo'), seeded_training(), dist.barrier()\n"
     )
     observed = launch(seeded_training)
     assert observed.output == torchrun(script, timeout=300).attempts[0].output

@@ -62,7 +62,8 @@ class Recorder:
         self._indices = itertools.count()
         self._generations = 0
         # Holding a group keeps its sockets open after `destroy_process_group`, which would
-        # otherwise break the connection of a peer that is still setting up.
+        # otherwise break the connection of a peer that is still setting up. It also prevents the
+        # hang that `ddplab.safe_exit` describes.
         self._groups: dict[dist.ProcessGroup, Membership] = {}
         self._handles: dict[dist.Work, int] = {}
         self._prune_at = _HANDLES_BEFORE_PRUNING

@@ -1,0 +1,81 @@
+"""Ranks that finish their work also end, however late gloo's threads are."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from ddplab import launch
+from ddplab.torchrun_function import call_under_torchrun
+from tests.shutdown.sitecustomize import STRICT, gloo_threads
+
+JOIN = """\
+import torch, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+EARLY_IMPORT = "import torch.distributed.nn\n"
+WRAP = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))\n"
+LEAVE, DROP = "dist.destroy_process_group()\n", "del model\n"
+
+
+def python(source, **env):
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": ""} | env
+    return subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("parts", "ends_them"),
+    [
+        pytest.param([EARLY_IMPORT, JOIN, WRAP, DROP, LEAVE], True, id="as the lessons teach"),
+        pytest.param([JOIN, WRAP, DROP, LEAVE], False, id="no early import"),
+        pytest.param([EARLY_IMPORT, JOIN, WRAP, LEAVE], False, id="the model lives on"),
+        pytest.param([JOIN], False, id="never destroyed"),
+    ],
+)
+def test_destroy_ends_gloos_threads_only_if_nothing_holds_the_group(parts, ends_them):
+    done = python("".join(parts), **STRICT, TORCHELASTIC_RUN_ID="job")
+    complaint = "destroy_process_group did not end gloo's threads.\n"
+    assert (done.returncode, done.stderr) == ((0, "") if ends_them else (1, complaint))
+
+
+def leave_before_the_model_goes():
+    import torch.distributed.nn  # so that only the model would hold the group
+
+    dist.init_process_group("gloo")
+    model = DDP(torch.nn.Linear(1, 1))
+    before = gloo_threads()
+    dist.destroy_process_group()
+    del model
+    return before, gloo_threads()
+
+
+def test_a_students_model_is_never_the_last_to_hold_a_group():
+    (launched,) = launch(leave_before_the_model_goes, world_size=1, init=False).results
+    (under_torchrun,) = call_under_torchrun(leave_before_the_model_goes, world_size=1).results
+    for before, after in (launched, under_torchrun):
+        assert before
+        assert after == before
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "last_error"),
+    [
+        ("pass", 0, []),
+        ("sys.exit()", 0, []),
+        ("sys.exit(3)", 3, []),
+        ("sys.exit('no data')", 1, ["no data"]),
+        ("1 / 0", 1, ["ZeroDivisionError: division by zero"]),
+    ],
+)
+def test_a_safe_exit_keeps_output_and_status_and_skips_the_shutdown(ending, status, last_error):
+    done = python(
+        "import atexit, os, sys\n"
+        "from ddplab.safe_exit import safe_exit\n"
+        "atexit.register(os.abort)\n"
+        f"with safe_exit():\n    print('done', end='')\n    {ending}\n"
+    )
+    assert (done.returncode, done.stdout) == (status, "done")
+    assert done.stderr.splitlines()[-1:] == last_error
