@@ -21,11 +21,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from ddplab import torch_private
+from ddplab.display import shell
 
 
 @contextmanager
 def safe_exit() -> Iterator[None]:
     """Enter before joining a group. Leaving ends the process at once: no exit handler runs."""
+    if shell():
+        raise RuntimeError(
+            "safe_exit is for a script under torchrun. Here it would end the kernel."
+        )
     groups = []
 
     def hold(_name: str, _place: object, _size: int, _ranks: object, create: Callable) -> Any:

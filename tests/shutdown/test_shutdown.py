@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import launch
 from ddplab.torchrun_function import call_under_torchrun
+from tests.kernels import kernel_in
 from tests.shutdown.sitecustomize import STRICT, gloo_threads
 
 JOIN = """\
@@ -79,3 +80,10 @@ def test_a_safe_exit_keeps_output_and_status_and_skips_the_shutdown(ending, stat
     )
     assert (done.returncode, done.stdout) == (status, "done")
     assert done.stderr.splitlines()[-1:] == last_error
+
+
+def test_a_safe_exit_refuses_to_end_a_notebooks_kernel(tmp_path):
+    with kernel_in(tmp_path) as kernel:
+        cell = "from ddplab.safe_exit import safe_exit\nwork = 7\nwith safe_exit():\n    work = 0"
+        assert "it would end the kernel" in kernel.run(cell).error
+        assert kernel.run("assert work == 7").error == ""
