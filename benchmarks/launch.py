@@ -60,8 +60,11 @@ def with_torchrun() -> None:
 
 def from_a_warm_process() -> dict[str, list[float]]:
     command = [sys.executable, str(Path(__file__).with_name("from_warm.py"))]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+    # Captured, since each of accelerate's ranks warns that it can't look up a host name.
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"from_warm.py failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def compare_launchers() -> None:
