@@ -30,6 +30,18 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def stop_preempting() -> None:
+    """Keep this thread, and those that it starts, from interrupting another when they wake.
+
+    Where ranks outnumber cores, that nearly halves the time of a small gloo collective. A policy
+    that the user chose is left alone.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may refuse
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddplab import gpus
+from ddplab.capacity import capacity
 from ddplab.diagnose import explanations
 from ddplab.launcher import debugging, processes, rendezvous, shipping
 from ddplab.launcher.job import Folder, Job
@@ -138,6 +139,8 @@ def _become(job: Job, folder: Folder, rank: Rank) -> None:
         linecache.cache[filename] = (0, None, list(source.lines), filename)
     threads = os.environ["OMP_NUM_THREADS"]
     torch.set_num_threads(max(int(threads), 1) if threads.isdigit() else 1)
+    if not job.is_script and job.world_size > capacity().cores:
+        processes.stop_preempting()
     dist.set_debug_level_from_env()
     # Forked ranks would all draw the same numbers, which hides the bugs of real ones.
     torch.default_generator.seed()
