@@ -10,20 +10,17 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the policies ar
 
 CALLER = """
 import os
+os.environ["OMP_NUM_THREADS"] = "1"  # no pool of threads for arithmetic
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 """
 LAUNCHES = """
-from pathlib import Path
-import torch.distributed as dist
 from ddplab import launch
 
 def policies():
-    dist.barrier()  # a thread names itself only once it runs
-    threads = Path("/proc/self/task").iterdir()
-    gloo = [int(t.name) for t in threads if "gloo" in (t / "comm").read_text()]
-    assert gloo
-    return {os.sched_getscheduler(thread) for thread in (0, *gloo)}
+    threads = os.listdir("/proc/self/task")
+    assert len(threads) > 3  # the main thread and gloo's three, at least
+    return {os.sched_getscheduler(int(thread)) for thread in threads}
 
 for size in (2, 1):
     print(*set.union(*launch(policies, world_size=size, quiet=True).results))

@@ -13,19 +13,39 @@ STRICT = {"PYTHONPATH": str(Path(__file__).parent)}
 PF_EXITING = 4  # a thread that has been joined may be listed for a moment longer
 
 
-def gloo_threads():
-    threads = []
+def living_threads():
+    threads = set()
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
-            name, _, fields = (task / "stat").read_text().rpartition(")")
-            if "gloo" in name and not int(fields.split()[6]) & PF_EXITING:
-                threads.append(int(task.name))
+            fields = (task / "stat").read_text().rpartition(")")[2]
+            if not int(fields.split()[6]) & PF_EXITING:
+                threads.add(int(task.name))
     return threads
+
+
+def follow_gloo_threads():
+    """Return a function that gives the living threads of the groups made from now on.
+
+    They are known by their ids: a thread takes gloo's name only once it runs, which may be late.
+    """
+    from ddplab import torch_private
+
+    started = set()
+
+    def note(_name, _place, _size, _ranks, create):
+        earlier = living_threads()
+        group = create()
+        started.update(living_threads() - earlier)
+        return group
+
+    torch_private.intercept_group_creation(note)
+    return lambda: started & living_threads()
 
 
 def watch():
     import torch.distributed as dist
 
+    gloo_threads = follow_gloo_threads()
     destroy, outlived = dist.destroy_process_group, []
 
     def destroy_and_look():

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from ddplab import launch
 from ddplab.torchrun_function import call_under_torchrun
 from tests.kernels import kernel_in
-from tests.shutdown.sitecustomize import STRICT, gloo_threads
+from tests.shutdown.sitecustomize import STRICT, follow_gloo_threads
 
 JOIN = """\
 import torch, torch.distributed as dist
@@ -20,6 +20,12 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 EARLY_IMPORT = "import torch.distributed.nn\n"
 WRAP = "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))\n"
 LEAVE, DROP = "dist.destroy_process_group()\n", "del model\n"
+# As threads look that have not had their first turn on a core.
+UNNAME = """\
+import pathlib
+for name in pathlib.Path("/proc/self/task").glob("*/comm"):
+    name.write_text("python")
+"""
 
 
 def python(source, **env):
@@ -34,6 +40,7 @@ def python(source, **env):
         pytest.param([JOIN, WRAP, DROP, LEAVE], False, id="no early import"),
         pytest.param([EARLY_IMPORT, JOIN, WRAP, LEAVE], False, id="the model lives on"),
         pytest.param([JOIN], False, id="never destroyed"),
+        pytest.param([JOIN, UNNAME], False, id="nor its threads named yet"),
     ],
 )
 def test_destroy_ends_gloos_threads_only_if_nothing_holds_the_group(parts, ends_them):
@@ -45,6 +52,7 @@ def test_destroy_ends_gloos_threads_only_if_nothing_holds_the_group(parts, ends_
 def leave_before_the_model_goes():
     import torch.distributed.nn  # so that only the model would hold the group
 
+    gloo_threads = follow_gloo_threads()
     dist.init_process_group("gloo")
     model = DDP(torch.nn.Linear(1, 1))
     before = gloo_threads()
