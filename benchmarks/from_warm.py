@@ -14,7 +14,7 @@ import one_step
 import torch.distributed as dist
 from accelerate import notebook_launcher
 
-from ddplab.torch_private import LAZY_MODULES
+from ddplab.instrument.torch_private import LAZY_MODULES
 
 
 def free_port() -> int:

@@ -25,8 +25,8 @@ import psutil
 from nbformat.v4 import new_code_cell, new_notebook
 
 from ddpgrade.classroom.course import CONFIG_FILE, Course
-from ddpgrade.classroom.results import lesson_results
-from ddpgrade.classroom.sample import Sampled, sample_class
+from ddpgrade.classroom.gradebook.results import lesson_results
+from ddpgrade.classroom.sample.generate import Sampled, sample_class
 from ddplab.course import activate
 
 SMALL = "small"

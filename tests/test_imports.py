@@ -5,7 +5,7 @@ import graphlib
 
 import pytest
 
-from tests.course.lessons import REPOSITORY
+from tests.masters.lessons import REPOSITORY
 
 MODULES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
@@ -35,9 +35,9 @@ def test_no_modules_import_each_other_in_a_circle():
     ("lower", "higher"),
     [
         ("ddplab", "ddpgrade"),
-        ("ddplab.trace", ("ddplab.diagnose", "ddplab.findings", "ddplab.launcher")),
-        ("ddplab.diagnose", ("ddplab.findings", "ddplab.launcher", "ddplab.torch_private")),
-        ("ddplab.findings", ("ddplab.launcher", "ddplab.torch_private")),
+        ("ddplab.trace", ("ddplab.analysis", "ddplab.instrument", "ddplab.launcher")),
+        ("ddplab.analysis", ("ddplab.instrument", "ddplab.launcher", "ddplab.display")),
+        ("ddplab.instrument", "ddplab.launcher"),
         ("ddpgrade.checking", "ddpgrade.classroom"),
         ("ddpgrade.exercises", "ddpgrade.classroom"),
     ],

@@ -29,7 +29,7 @@ from traitlets.config import Config
 
 from ddpgrade.classroom.atomic import replace_file
 from ddpgrade.classroom.course import Course, CourseError
-from ddpgrade.classroom.release import release, student_files
+from ddpgrade.classroom.release.generate import release, student_files
 
 PERCENT = {
     "extension": ".py",

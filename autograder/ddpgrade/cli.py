@@ -32,7 +32,7 @@ def release(
     lesson: Annotated[str | None, typer.Argument(help="All lessons if left out.")] = None,
 ) -> None:
     """Generate the student versions in notebooks/, and put the tests in the gradebook."""
-    from ddpgrade.classroom.release import release, student_files
+    from ddpgrade.classroom.release.generate import release, student_files
 
     with working_course() as course:
         names = course.select([lesson] if lesson else [])
@@ -58,8 +58,8 @@ def grade(
     no_sandbox: NoSandbox = False,
 ) -> None:
     """Grade submitted/STUDENT/LESSON/ and write feedback. Exits 1 if anyone needs attention."""
-    from ddpgrade.classroom.grade import grade, students_to_grade
-    from ddpgrade.classroom.progress import follow
+    from ddpgrade.classroom.autograde.grade import grade, students_to_grade
+    from ddpgrade.classroom.autograde.progress import follow
 
     with working_course() as course:
         name = course.require(lesson)
@@ -78,7 +78,7 @@ def validate(
     no_sandbox: NoSandbox = False,
 ) -> None:
     """Run a notebook's own tests as grading would, saving nothing. Exits 1 unless all pass."""
-    from ddpgrade.classroom.validate import validate
+    from ddpgrade.classroom.autograde.validate import validate
 
     with working_course() as course:
         _choose_isolation(course, no_sandbox)

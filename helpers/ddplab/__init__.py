@@ -4,11 +4,11 @@ import sys
 
 from ddplab import magic
 from ddplab.checkup import doctor
+from ddplab.course.progress import progress
 from ddplab.display import shell, watched_shell
 from ddplab.launcher import forked
 from ddplab.launcher.api import launch
-from ddplab.overview import progress
-from ddplab.run import LaunchError, Run, expect_failure
+from ddplab.launcher.run import LaunchError, Run, expect_failure
 
 __all__ = ["LaunchError", "Run", "doctor", "expect_failure", "launch", "progress"]
 

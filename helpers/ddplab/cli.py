@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from ddplab import overview, welcome
-from ddplab.copies import Difference, copy_lessons, fresh_copy
 from ddplab.course import (
     DEFAULT_FOLDER,
     StartError,
@@ -16,7 +14,10 @@ from ddplab.course import (
     lessons_folder,
     open_lab,
     was_opened,
+    welcome,
 )
+from ddplab.course.copying import Difference, copy_lessons, fresh_copy
+from ddplab.course.progress import progress as show_progress
 from ddplab.run_command import RUN_SETTINGS, run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -83,7 +84,7 @@ def fresh(
 def progress(folder: Course = None) -> None:
     """Show the exercises passed, the questions answered, and what is next."""
     with _reported():
-        overview.progress(folder)
+        show_progress(folder)
 
 
 @app.command()

@@ -17,11 +17,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddplab import torch_private
-from ddplab.trace import stack
+from ddplab.analysis.words import counted
+from ddplab.instrument import stack, torch_private
 from ddplab.trace.events import Event, GpuRequest
 from ddplab.trace.sites import Sites
-from ddplab.words import counted
 
 _Device = torch.device
 # The simulated GPU of each tensor that was moved to one.

@@ -13,8 +13,8 @@ import cloudpickle
 
 from ddplab.display import error_lines, shell
 from ddplab.launcher.api import launch
-from ddplab.launcher.shipping import Unshippable
-from ddplab.run import LaunchError
+from ddplab.launcher.run import LaunchError
+from ddplab.launcher.serialization import Unshippable
 
 _USAGE = (
     "%%ranks N [--nodes N] [--simulated-gpus N] [--backend nccl] [--timeout SECONDS] "

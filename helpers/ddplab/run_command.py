@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from ddplab.launcher.run import LaunchError
 from ddplab.launcher.script import run_script
-from ddplab.run import LaunchError
 
 # Whatever follows the script belongs to the script, even if it looks like one of our options.
 RUN_SETTINGS = {"allow_interspersed_args": False}

@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ddplab import torch_private
 from ddplab.display import shell
+from ddplab.instrument import torch_private
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ddplab.course.folders import is_instructors
 from ddplab.display import shell, show_note
-from ddplab.workplace import is_instructors
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddplab.launcher import shipping
+from ddplab.launcher import serialization
 from ddplab.torchrun import TorchrunError, torchrun
 from ddplab.trace.sites import Sites
 
@@ -47,7 +47,7 @@ def call_under_torchrun(
     """`fn(*args)` joins its own group, as a script would. A failure raises `TorchrunError`."""
     if nodes < 1 or world_size % nodes:
         raise ValueError(f"{world_size} ranks can't be spread evenly over {nodes} nodes.")
-    shipment = shipping.pack_call(fn, args)
+    shipment = serialization.pack_call(fn, args)
     with tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as path:
         folder = Path(path).absolute()
         (folder / "call").write_bytes(pickle.dumps((sys.path, shipment.sources, shipment.code)))
@@ -64,7 +64,7 @@ def call_under_torchrun(
         files = [folder / f"result-{rank}" for rank in range(world_size)]
         if missing := [rank for rank, file in enumerate(files) if not file.exists()]:
             raise TorchrunError(f"Rank {missing[0]} ended its process without returning.", job)
-        results = [shipping.unpack_result(f.read_bytes(), shipment.definitions) for f in files]
+        results = [serialization.unpack_result(f.read_bytes(), shipment.definitions) for f in files]
     return Outcome(results, job.attempts[-1].output, len(job.attempts) - 1)
 
 
@@ -75,8 +75,8 @@ def _be_a_rank(path: str) -> None:
     for filename, source in sources.items():
         linecache.cache[filename] = (0, None, list(source.lines), filename)
     try:
-        fn, args, definitions = shipping.unpack_call(code)
-        result.write_bytes(shipping.pack_result(fn(*args), definitions))
+        fn, args, definitions = serialization.unpack_call(code)
+        result.write_bytes(serialization.pack_result(fn(*args), definitions))
     except Exception as error:
         frames = [
             (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)

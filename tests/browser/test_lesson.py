@@ -5,7 +5,7 @@ import shutil
 
 from playwright.sync_api import expect
 
-from tests.course.lessons import LESSONS, REPOSITORY, answers, master
+from tests.masters.lessons import LESSONS, REPOSITORY, answers, master
 
 LESSON = LESSONS[0]
 

@@ -6,8 +6,8 @@ import shutil
 import nbformat
 from playwright.sync_api import expect
 
-from ddplab import saved
-from tests.course.lessons import REPOSITORY
+from ddplab.course import progress_file
+from tests.masters.lessons import REPOSITORY
 from tests.quiz.samples import HOSTILE, write_questions
 
 IMPORT = "from ddplab.quiz import practice"
@@ -39,7 +39,7 @@ def press(question, name):
 
 
 def saved_state(notebook, id):
-    entry = saved.read(notebook.path.parent).sections["questions"].get(id)
+    entry = progress_file.read(notebook.path.parent).sections["questions"].get(id)
     return entry and (entry["solved"], entry["attempts"])
 
 
@@ -140,7 +140,7 @@ def test_drag_click_and_keyboard_all_answer(lab):
 
 def test_text_stays_text_and_a_long_run_leaves_the_notebook_alone(lab):
     folder = write_questions(lab.new_folder())
-    (folder / saved.FILE_NAME).write_text("{")
+    (folder / progress_file.FILE_NAME).write_text("{")
     cells = [IMPORT, 'practice("hostile")', 'practice("held")', 'print("meanwhile")']
     notebook = lab.open(lab.new_notebook(cells, folder))
     notebook.run(0)

@@ -3,10 +3,10 @@
 import nbformat
 from playwright.sync_api import expect
 
-from ddplab.copies import copy_lessons
 from ddplab.course import lessons_folder, was_opened
+from ddplab.course.copying import copy_lessons
 from ddplab.display.views import note_html
-from tests.course.lessons import LESSONS
+from tests.masters.lessons import LESSONS
 
 WORDS = "Between $1 and $2 <img src=x>"
 

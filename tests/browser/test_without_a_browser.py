@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.course.lessons import REPOSITORY
+from tests.masters.lessons import REPOSITORY
 
 
 @pytest.mark.parametrize(("no_skips", "outcome"), [("", "1 skipped"), ("1", "1 error")])

@@ -6,9 +6,10 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from ddplab import capacity, doctor
+from ddplab import doctor
 from ddplab.checkup import machine, nvidia, software
 from ddplab.cli import app
+from ddplab.launcher import capacity
 
 
 @pytest.fixture(autouse=True)

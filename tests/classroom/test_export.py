@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpgrade.classroom.export import to_csv
+from ddpgrade.classroom.gradebook.results import Result
+from ddpgrade.classroom.lms.export import to_csv
 from ddpgrade.classroom.lms.people import Person
-from ddpgrade.classroom.results import Result
 from tests.classroom.records import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, MASTER, ddpgrade, hand_in, save
 

@@ -9,10 +9,10 @@ import filelock
 import psutil
 import pytest
 
-from ddpgrade.classroom import examine
-from ddpgrade.classroom.grade import default_jobs
-from ddpgrade.classroom.running.sandbox import Sandbox
-from ddplab import capacity
+from ddpgrade.classroom.autograde import autograder
+from ddpgrade.classroom.autograde.grade import default_jobs
+from ddpgrade.classroom.autograde.sandbox import Sandbox
+from ddplab.launcher import capacity
 from tests.classroom.exchange import Exchange
 from tests.classroom.mishaps import (
     add,
@@ -60,7 +60,7 @@ def test_only_a_change_makes_work_run_again(course, tmp_path, monkeypatch):
     check = tmp_path / "package" / "check.py"
     check.parent.mkdir()
     check.write_text("# a check")
-    monkeypatch.setattr(examine, "PACKAGES", [check.parent])
+    monkeypatch.setattr(autograder, "PACKAGES", [check.parent])
     student = 'zoë, "jr."'
     hand_in(course, student, RIGHT)
 

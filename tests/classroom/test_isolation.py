@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ddpgrade.classroom.running import sandbox
+from ddpgrade.classroom.autograde import sandbox
 from tests.classroom.mishaps import add, edit, printed, results
 from tests.classroom.tiny_course import (
     LESSON,

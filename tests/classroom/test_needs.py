@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpgrade.classroom.running.needs import prune
-from ddpgrade.classroom.running.statements import definitions_only, parse
+from ddpgrade.classroom.autograde.needs import prune
+from ddpgrade.classroom.autograde.statements import definitions_only, parse
 
 STATEMENTS = [
     "A = [1]",

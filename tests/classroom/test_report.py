@@ -3,9 +3,9 @@ import re
 
 import pytest
 
+from ddpgrade.classroom.gradebook.results import ExerciseResult, Result
 from ddpgrade.classroom.report.page import render
 from ddpgrade.classroom.report.summary import Diagnosis, summarize
-from ddpgrade.classroom.results import ExerciseResult, Result
 from tests.classroom.records import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, RIGHT, ddpgrade, hand_in
 

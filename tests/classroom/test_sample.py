@@ -1,8 +1,8 @@
 import pytest
 
-from ddpgrade.classroom.accidents import ACCIDENTS
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.sample import sample_class
+from ddpgrade.classroom.sample.accidents import ACCIDENTS
+from ddpgrade.classroom.sample.generate import sample_class
 from tests.classroom.records import released_course
 from tests.classroom.tiny_course import LESSON, ddpgrade, exported, snapshot
 

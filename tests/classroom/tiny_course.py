@@ -8,9 +8,9 @@ from pathlib import Path
 import nbformat
 from typer.testing import CliRunner
 
+from ddpgrade.classroom.autograde.sandbox import unavailable
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.release import release
-from ddpgrade.classroom.running.sandbox import unavailable
+from ddpgrade.classroom.release.generate import release
 from ddpgrade.cli import app
 from tools import lesson as lesson_tool
 

@@ -11,7 +11,7 @@ import typer
 
 import ddpgrade.cli
 import ddplab.cli
-from tests.course.lessons import LESSONS, REPOSITORY
+from tests.masters.lessons import LESSONS, REPOSITORY
 
 README = REPOSITORY / "README.md"
 PAGES = [README, *sorted((REPOSITORY / "docs").glob("*.md"))]

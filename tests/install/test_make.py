@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from tests.course.lessons import REPOSITORY
+from tests.masters.lessons import REPOSITORY
 
 
 def test_an_old_python_is_refused_before_anything_is_made(tmp_path):

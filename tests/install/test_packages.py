@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell
 
-from tests.course.lessons import (
+from tests.masters.lessons import (
     LESSONS,
     REPOSITORY,
     answers,
@@ -85,8 +85,8 @@ def test_an_archive_holds_the_student_notebooks_and_no_secret(dist, pattern, les
     top = {name.partition("/")[0] for name in files if "/" in name and ".dist-info" not in name}
     assert top == folders
     notebooks = {name: content for name, content in files.items() if name.endswith(".ipynb")}
-    assert notebooks.pop("ddplab/welcome.ipynb", None) or notebooks.pop(
-        "helpers/ddplab/welcome.ipynb"
+    assert notebooks.pop("ddplab/course/welcome.ipynb", None) or notebooks.pop(
+        "helpers/ddplab/course/welcome.ipynb"
     )
     assert notebooks == {
         f"{lessons}/{path.parent.name}/{path.name}": path.read_bytes()

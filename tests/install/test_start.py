@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from ddplab.cli import app
 from tests.classroom.tiny_course import snapshot
-from tests.course.lessons import LESSONS, REPOSITORY
+from tests.masters.lessons import LESSONS, REPOSITORY
 
 
 def start(*arguments):

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ddpgrade.exercises.capstone import original
 from tests.classroom.mishaps import feedback, results
 from tests.cluster.machines import finish, require, two_machines, wait_until
-from tests.course.lessons import answers, code_cells, master
-from tests.course.test_grading import grade, hand_in, released, text_of
 from tests.kernels import kernel_in
+from tests.masters.lessons import answers, code_cells, master
+from tests.masters.test_grading import grade, hand_in, released, text_of
 
 LESSON = "12_capstone"
 

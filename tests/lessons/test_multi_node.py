@@ -19,7 +19,7 @@ from ddpgrade import CheckFailed, check
 from ddplab import LaunchError, launch
 from tests.answers import multi_node as answers
 from tests.cluster import reference
-from tests.course.lessons import LESSONS, leaked, master
+from tests.masters.lessons import LESSONS, leaked, master
 
 SCRIPT = str(reference.LESSON / "train.py")
 

@@ -8,7 +8,7 @@ import pytest
 
 from ddplab.quiz import QuestionError, runner
 from ddplab.quiz.load import FILE_NAME, load
-from tests.course.lessons import LESSONS, REPOSITORY, code_cells, master
+from tests.masters.lessons import LESSONS, REPOSITORY, code_cells, master
 
 SOURCE = REPOSITORY / "source"
 FEW = 16

@@ -8,7 +8,7 @@ from bs4 import BeautifulSoup
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddplab import saved
+from ddplab.course import progress_file
 from ddplab.quiz import QuestionError, markup, practice, static
 from ddplab.quiz.load import load
 from ddplab.quiz.runner import Outcome
@@ -36,7 +36,7 @@ def ask(tmp_path, monkeypatch, capsys):
 
 
 def entry(id):
-    found = saved.read(".").sections["questions"].get(id)
+    found = progress_file.read(".").sections["questions"].get(id)
     return found and (found["solved"], found["attempts"])
 
 
@@ -82,11 +82,11 @@ def test_three_different_misses_open_the_solution_until_one_starts_over(ask):
 def test_a_bad_call_costs_no_attempt(ask, arguments, complaint):
     with pytest.raises(QuestionError, match=complaint):
         ask(*arguments)
-    assert saved.read(".").sections == {}
+    assert progress_file.read(".").sections == {}
 
 
 def test_a_damaged_file_is_set_aside_with_a_message(ask, tmp_path):
-    (tmp_path / saved.FILE_NAME).write_text("{")
+    (tmp_path / progress_file.FILE_NAME).write_text("{")
     assert "was damaged" in ask("pick", "a")
     assert "was damaged" not in ask("pick", "b")
     assert entry("pick") == (False, 2)
@@ -94,7 +94,7 @@ def test_a_damaged_file_is_set_aside_with_a_message(ask, tmp_path):
 
 
 def test_attempts_count_where_they_cannot_be_saved(ask, tmp_path):
-    (tmp_path / saved.FILE_NAME).write_text('{"version": 99}')
+    (tmp_path / progress_file.FILE_NAME).write_text('{"version": 99}')
     ask("pick", "a")
     shown = ask("pick", "b")
     assert "isn't saved" in shown and "1 of 3 attempts left" in shown
@@ -158,7 +158,7 @@ def test_no_text_becomes_markup(text):
 
 def test_a_batch_runner_gets_the_static_question_and_nothing_happens(questions, tmp_path):
     write_questions(tmp_path)
-    progress = tmp_path / saved.FILE_NAME
+    progress = tmp_path / progress_file.FILE_NAME
     progress.write_text("{")  # reading it would set it aside
     with kernel_in(tmp_path) as kernel:
         kernel.run("from ddplab.quiz import practice; import os, psutil")
@@ -171,5 +171,8 @@ def test_a_batch_runner_gets_the_static_question_and_nothing_happens(questions, 
         shown = reply.of("display_data", "execute_result", "stream", "error", "comm_open")
         assert [content.get("data") for content in shown] == [static.bundle(questions["total"])]
     assert children == "[]\n"
-    assert sorted(file.name for file in tmp_path.iterdir()) == [saved.FILE_NAME, "questions.toml"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        progress_file.FILE_NAME,
+        "questions.toml",
+    ]
     assert progress.read_text() == "{"

@@ -28,7 +28,7 @@ def follow_gloo_threads():
 
     They are known by their ids: a thread takes gloo's name only once it runs, which may be late.
     """
-    from ddplab import torch_private
+    from ddplab.instrument import torch_private
 
     started = set()
 

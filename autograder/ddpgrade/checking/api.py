@@ -9,9 +9,9 @@ from typing import Any
 from ddpgrade.checking.exercise import Exercise, find
 from ddpgrade.checking.remembering import remembered
 from ddpgrade.checking.verdict import CheckFailed, Wrong, announce_pass
+from ddplab.analysis.words import listed
 from ddplab.display import show_note
-from ddplab.launcher import shipping
-from ddplab.words import listed
+from ddplab.launcher import serialization
 
 # nbgrader interrupts a cell after 180 s, and then the student would learn nothing from it.
 _DEADLINE_SECONDS = 120
@@ -56,8 +56,8 @@ def _judge_visibly(exercise: Exercise, answer: Any, timeout: float) -> None:
 def _fingerprint(answer: Any) -> bytes | None:
     """It covers the notebook's helpers and values that the answer uses, as they are now."""
     try:
-        return hashlib.sha256(shipping.pack_call(answer, ()).code).digest()
-    except shipping.Unshippable:
+        return hashlib.sha256(serialization.pack_call(answer, ()).code).digest()
+    except serialization.Unshippable:
         return None
 
 

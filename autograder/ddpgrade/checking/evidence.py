@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def mine(by_rank: Sequence[Any]) -> Any:

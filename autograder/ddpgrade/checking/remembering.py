@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ddpgrade.checking.verdict import CheckFailed
-from ddplab import saved
+from ddplab.course import progress_file
+from ddplab.course.folders import students_folder
 from ddplab.display import show_note
-from ddplab.workplace import students_folder
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def remembered(name: str, outcome: str, visible: bool) -> Iterator[None]:
     folder = students_folder() if visible else None
 
     def store(value: bool) -> None:
-        if folder and (notice := saved.write(folder, "exercises", name, {outcome: value})):
+        if folder and (notice := progress_file.write(folder, "exercises", name, {outcome: value})):
             show_note(notice, "caution")
 
     try:

@@ -10,11 +10,11 @@ import torch
 from ddpgrade.checking.evidence import was_killed
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError, Run, launch
+from ddplab.analysis.words import counted
 from ddplab.display import labelled
-from ddplab.launcher.shipping import Unshippable
+from ddplab.launcher.serialization import Unshippable
 from ddplab.torchrun import TorchrunError, TorchrunTimeout
 from ddplab.torchrun_function import Outcome, call_under_torchrun
-from ddplab.words import counted
 
 Answer = Callable[..., Any]  # the student's function or class
 

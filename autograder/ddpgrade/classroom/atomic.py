@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddplab import atomic
+from ddplab.course import atomic
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -14,10 +14,10 @@ from nbgrader.api import Gradebook, SubmittedNotebook
 from nbgrader.utils import is_solution
 from traitlets import default
 
+from ddpgrade.classroom.autograde.recover import PART_OF
+from ddpgrade.classroom.autograde.template import exercise_of, grade_id
 from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.record import record_in
-from ddpgrade.classroom.recover import PART_OF
-from ddpgrade.classroom.template import exercise_of, grade_id
+from ddpgrade.classroom.gradebook.record import record_in
 
 _KINDS = {"_visible": "Visible test", "_hidden": "Hidden test", "_test": "Question"}
 _ENVIRONMENT = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

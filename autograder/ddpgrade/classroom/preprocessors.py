@@ -27,9 +27,9 @@ class GradeSubmission(NbGraderPreprocessor):
     """Recover, run and score a submission as `ddpgrade grade --every-cell` does."""
 
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
-        from ddpgrade.classroom.examine import Examiner
-        from ddpgrade.classroom.scores import enter_failure, enter_scores
-        from ddpgrade.classroom.submission import printable
+        from ddpgrade.classroom.autograde.autograder import Examiner
+        from ddpgrade.classroom.autograde.submission import printable
+        from ddpgrade.classroom.gradebook.scores import enter_failure, enter_scores
 
         lesson, student, name = map(
             resources["nbgrader"].get, ("assignment", "student", "notebook")

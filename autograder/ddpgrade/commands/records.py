@@ -14,7 +14,7 @@ from ddpgrade.commands.opening import working_course
 
 if TYPE_CHECKING:
     from ddpgrade.classroom.course import Course
-    from ddpgrade.classroom.results import Result
+    from ddpgrade.classroom.gradebook.results import Result
 
 app = typer.Typer()
 
@@ -124,7 +124,7 @@ def export(
 ) -> None:
     """Write each student's score and status by lesson, or a file for Canvas or Moodle."""
     from ddpgrade.classroom.atomic import replace_file
-    from ddpgrade.classroom.export import cautions, require_replaceable, to_csv
+    from ddpgrade.classroom.lms.export import cautions, require_replaceable, to_csv
     from ddpgrade.classroom.lms.people import enrolled
 
     with working_course() as course:
@@ -168,7 +168,7 @@ def sample(
     """Make up a class to try grading on: right, half-right, untouched and damaged notebooks."""
     import shlex
 
-    from ddpgrade.classroom.sample import sample_class
+    from ddpgrade.classroom.sample.generate import sample_class
 
     with working_course() as course:
         name = course.select([lesson] if lesson else [])[0]
@@ -179,7 +179,7 @@ def sample(
 
 def _results(course: "Course", lessons: list[str] | None, *, only_begun: bool) -> list["Result"]:
     from ddpgrade.classroom.course import CourseError
-    from ddpgrade.classroom.results import class_results, lesson_results
+    from ddpgrade.classroom.gradebook.results import class_results, lesson_results
 
     if lessons:
         names = sorted(set(course.select(lessons)))

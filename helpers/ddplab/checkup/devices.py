@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from ddplab.analysis.words import counted
 from ddplab.checkup.nvidia import Gpu
 from ddplab.checkup.remark import Remark, Status
-from ddplab.words import counted
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 

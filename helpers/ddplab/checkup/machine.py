@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from ddplab.capacity import capacity
+from ddplab.analysis.words import counted
 from ddplab.checkup.remark import Remark
 from ddplab.launcher.api import launch
-from ddplab.words import counted
+from ddplab.launcher.capacity import capacity
 
 _GIB = 2**30
 _ENOUGH_MEMORY = 2 * _GIB

@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ddplab.analysis.words import counted
 from ddplab.checkup import devices, machine, nvidia, slurm, software
 from ddplab.checkup.remark import Remark
 from ddplab.display import Tone
 from ddplab.display.markup import card, prose, table, unbroken
 from ddplab.launcher.arguments import MAX_WORLD_SIZE
-from ddplab.words import counted
 
 
 @dataclass(frozen=True)

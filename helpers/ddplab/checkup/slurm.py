@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from ddplab.analysis.words import counted
 from ddplab.checkup.remark import Remark, Status
-from ddplab.words import counted
 
 
 def examine(

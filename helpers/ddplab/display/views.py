@@ -10,7 +10,7 @@ from ddplab.display.markup import MONO, Tone, card, escape, lanes, prose, table,
 from ddplab.display.text import labelled
 
 if TYPE_CHECKING:
-    from ddplab.diagnose.wording import Report
+    from ddplab.analysis.diagnosis import Report
 
 
 def show_output(lines_by_rank: Sequence[Sequence[str]]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from ddplab.display import show_diagnosis, show_note, show_output
-from ddplab.launcher import arguments, debugging, placement, shipping
+from ddplab.launcher import arguments, debugging, placement, serialization
 from ddplab.launcher.execution import execute
 from ddplab.launcher.job import Job
 from ddplab.launcher.output import Output
-from ddplab.run import LaunchError, Run
+from ddplab.launcher.run import LaunchError, Run
 
 
 def launch(
@@ -51,7 +51,7 @@ def launch(
     method = arguments.choose_start_method(start_method, backend)
     debug = debugging.request(debug_rank, debug_port, world_size)
     gpus = placement.gpus_for_nccl(world_size) if backend == "nccl" else []
-    shipment = shipping.pack_call(fn, args)
+    shipment = serialization.pack_call(fn, args)
     job = Job(
         code=shipment.code,
         sources=shipment.sources,

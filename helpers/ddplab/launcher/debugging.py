@@ -25,7 +25,7 @@ class Debugging:
 
     def prepare(self, rank: Rank) -> None:
         """In every rank, before the user's code. The chosen one returns when a client attaches."""
-        from ddplab import torch_private
+        from ddplab.instrument import torch_private
 
         torch_private.replace_group_timeouts(timedelta(days=7))
         sys.breakpointhook = lambda *args, **kwargs: None

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ddplab.launcher import shipping
+from ddplab.launcher import serialization
 from ddplab.launcher.forked import ForkedRanks
 from ddplab.launcher.job import Folder, Job
 from ddplab.launcher.output import Output, readable, without_gloo_abort
 from ddplab.launcher.progress import Progress
+from ddplab.launcher.run import LaunchError, Run
 from ddplab.launcher.spawned import SpawnedRanks
 from ddplab.launcher.supervisor import Supervisor
-from ddplab.run import LaunchError, Run
 from ddplab.trace.events import Raised, Returned
 
 
@@ -48,7 +48,7 @@ def execute(
     known = supervisor.record.ranks
     run = Run(
         results=[
-            shipping.unpack_result(rank.ending.value, definitions)
+            serialization.unpack_result(rank.ending.value, definitions)
             if isinstance(rank.ending, Returned)
             else None
             for rank in known

@@ -20,7 +20,7 @@ class _Server:
         self._ready = False
         with theirs:
             self.process = subprocess.Popen(
-                processes.python_running("ddplab.launcher.server", str(theirs.fileno())),
+                processes.python_running("ddplab.launcher.forkserver", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

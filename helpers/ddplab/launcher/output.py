@@ -8,8 +8,8 @@ import sysconfig
 import threading
 from collections.abc import Mapping
 
+from ddplab.analysis.words import counted
 from ddplab.trace.sites import Source
-from ddplab.words import counted
 
 _KEPT_BYTES = 32_000  # at each end
 _KEPT_LINES = 100  # at each end

@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ddplab.diagnose.record import Record
-from ddplab.diagnose.stuck import blocking_calls
+from ddplab.analysis.record import Record
+from ddplab.analysis.stuck import blocking_calls
+from ddplab.analysis.words import counted
 from ddplab.display import watched_shell
 from ddplab.launcher.output import Output
 from ddplab.trace.events import Returned
-from ddplab.words import counted
 
 _QUIET_SECONDS = 1.0  # most launches are over before there is anything to show
 _REDRAW_SECONDS = 0.3

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from ddplab import torch_private
+from ddplab.instrument import torch_private
 from ddplab.launcher.job import Folder
 from ddplab.trace.events import Rank
 

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddplab.launcher import arguments, debugging, placement, shipping
+from ddplab.launcher import arguments, debugging, placement, serialization
 from ddplab.launcher.execution import execute
 from ddplab.launcher.job import Job
 from ddplab.launcher.output import StreamedOutput
-from ddplab.run import Run
+from ddplab.launcher.run import Run
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
@@ -41,7 +41,7 @@ def run_script(
     elastic = {"TORCHELASTIC_RUN_ID": "ddplab", "TORCHELASTIC_RESTART_COUNT": "0"}
     elastic |= {"TORCHELASTIC_MAX_RESTARTS": "0", "ROLE_NAME": "default"}
     job = Job(
-        code=shipping.pack_call(_as_main, (os.path.abspath(script),)).code,
+        code=serialization.pack_call(_as_main, (os.path.abspath(script),)).code,
         environments=[
             placement.environment(rank, world_size, nodes, gpus=None) | elastic
             for rank in range(world_size)

@@ -33,7 +33,7 @@ class SpawnedRanks:
         for rank, (events, output) in enumerate(pipes):
             keeper = subprocess.Popen(
                 processes.python_running(
-                    "ddplab.launcher.keeper", str(self._folder.path), str(rank)
+                    "ddplab.launcher.watchdog", str(self._folder.path), str(rank)
                 ),
                 stdin=subprocess.PIPE,
                 stdout=events,

@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ddplab.diagnose import hangs
-from ddplab.diagnose.cause import plain_failure, root_cause
-from ddplab.diagnose.record import Record
-from ddplab.diagnose.stuck import at_rest
-from ddplab.diagnose.wording import Diagnosis
-from ddplab.findings.collector import Collector
+from ddplab.analysis import hangs
+from ddplab.analysis.cause import plain_failure, root_cause
+from ddplab.analysis.diagnosis import Diagnosis
+from ddplab.analysis.findings.collector import Collector
+from ddplab.analysis.record import Record
+from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
 from ddplab.launcher.forked import ForkedRanks
 from ddplab.launcher.job import Folder, Job
 from ddplab.launcher.output import Output
 from ddplab.launcher.progress import Progress
 from ddplab.launcher.spawned import SpawnedRanks
-from ddplab.trace.channel import Decoder
+from ddplab.trace.codec import Decoder
 from ddplab.trace.events import Died, Rank
 from ddplab.trace.observations import Checksums, Inputs, Pass, Wrapped
 from ddplab.trace.sites import Sites

@@ -2,9 +2,9 @@
 
 import matplotlib.pyplot as plt
 
+from ddplab.analysis.words import counted
+from ddplab.launcher.run import Run
 from ddplab.plots.style import ALERT, FAINT, INK, PAPER, arrow, box, canvas, rank_colour
-from ddplab.run import Run
-from ddplab.words import counted
 
 _COLUMN, _GAP = 1.3, 0.3
 

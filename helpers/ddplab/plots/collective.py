@@ -7,8 +7,8 @@ import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
 
+from ddplab.launcher.run import Run
 from ddplab.plots.style import FAINT, INK, arrow, box, canvas, rank_colour
-from ddplab.run import Run
 from ddplab.trace.events import Call
 
 _CELL, _ROW, _LABEL, _CROSSING = 0.48, 0.55, 0.75, 1.4

@@ -6,8 +6,8 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from ddplab.analysis.words import counted
 from ddplab.plots.style import ALERT, FAINT, INK, tint
-from ddplab.words import counted
 
 Losses = Mapping[int, float]  # by step
 

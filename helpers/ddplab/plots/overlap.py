@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import matplotlib.pyplot as plt
 
+from ddplab.launcher.run import Run
 from ddplab.plots.style import INK
 from ddplab.plots.timeline import draw_lanes
-from ddplab.run import Run
 
 
 def last_step(run: Run) -> Run:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import matplotlib.pyplot as plt
 
+from ddplab.analysis.words import counted
 from ddplab.plots.style import FAINT, INK, PAPER, arrow, box, canvas, rank_colour
-from ddplab.words import counted
 
 _COLUMN, _GAP, _MARGIN = 1.45, 0.4, 0.15
 _RANK_WIDTH = _COLUMN - _MARGIN

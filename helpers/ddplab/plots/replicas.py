@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import matplotlib.pyplot as plt
 from matplotlib.lines import Line2D
 
+from ddplab.launcher.run import Run
 from ddplab.plots.style import FAINT, INK, rank_colour
-from ddplab.run import Run
 
 
 def draw_replicas(runs: Mapping[str, Run]) -> None:

@@ -4,8 +4,8 @@ from collections import Counter
 
 import matplotlib.pyplot as plt
 
+from ddplab.launcher.run import Run
 from ddplab.plots.style import ALERT, FAINT, INK, PAPER, box, canvas, rank_colour
-from ddplab.run import Run
 
 _CELL, _ROW, _LABEL, _HEADING, _FOOT = 0.44, 0.34, 1.0, 0.35, 0.4
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ddplab.diagnose.wording import Diagnosis, name_call
+from ddplab.analysis.diagnosis import Diagnosis, name_call
 from ddplab.plots.style import ALERT, FAINT, INK, PAPER, tint
 from ddplab.trace.events import Call
 from ddplab.trace.observations import Span

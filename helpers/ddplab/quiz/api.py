@@ -5,13 +5,13 @@ import os
 import re
 from pathlib import Path
 
+from ddplab.analysis.words import counted
 from ddplab.display import shell, watched_shell
 from ddplab.quiz import static
 from ddplab.quiz.fields import QuestionError
 from ddplab.quiz.load import FILE_NAME, load
 from ddplab.quiz.model import LETTERS, Answer, Question
 from ddplab.quiz.sitting import Sitting
-from ddplab.words import counted
 
 
 def practice(

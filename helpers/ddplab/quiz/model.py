@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 
-from ddplab.words import counted
+from ddplab.analysis.words import counted
 
 ATTEMPTS = 3
 DIFFICULTIES = ("easy", "medium", "hard")

@@ -7,8 +7,8 @@ from typing import Any
 
 from ddplab.display import labelled
 from ddplab.launcher.api import launch
+from ddplab.launcher.run import LaunchError
 from ddplab.quiz.model import Experiment
-from ddplab.run import LaunchError
 
 _PRELUDE = """\
 import os

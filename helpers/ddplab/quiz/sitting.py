@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ddplab import saved
+from ddplab.course import progress_file
 from ddplab.quiz import runner
 from ddplab.quiz.model import Answer, Question
 from ddplab.quiz.state import SECTION, State, from_json, to_json
@@ -36,14 +36,14 @@ class Sitting:
         self.notice = None
 
     def _read(self) -> State:
-        found = saved.read(self._folder)
+        found = progress_file.read(self._folder)
         self.notice = found.notice or self.notice
         entry = found.sections.get(SECTION, {}).get(self.question.id)
         return _unsaved.get((self._folder, self.question.id), from_json(entry, self.question))
 
     def _write(self, state: State) -> None:
         entry = None if state == State() else to_json(state, self.question)
-        notice = saved.write(self._folder, SECTION, self.question.id, entry)
+        notice = progress_file.write(self._folder, SECTION, self.question.id, entry)
         self.state, self.notice = state, notice or self.notice
         _unsaved.pop((self._folder, self.question.id), None)
         if notice and self._read() != state:

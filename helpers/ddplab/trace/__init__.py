@@ -1,1 +1,1 @@
-"""What ranks do, as plain data (`events`), and the code that records it inside a rank."""
+"""What ranks do, as plain data, and its encoding. Nothing here imports torch."""

@@ -13,8 +13,8 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.build_ddp import LESSON
 from ddpgrade.exercises.build_ddp.network import Network, Transfer
 from ddplab import LaunchError, Run
+from ddplab.analysis.words import counted
 from ddplab.trace.events import POINT_TO_POINT
-from ddplab.words import counted
 
 
 def _probe(

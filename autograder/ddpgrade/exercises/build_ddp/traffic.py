@@ -7,8 +7,8 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.build_ddp.network import Moment, Transfer
 from ddpgrade.exercises.build_ddp.task import Task
 from ddpgrade.exercises.build_ddp.training import Report
+from ddplab.analysis.words import counted
 from ddplab.trace.events import Call
-from ddplab.words import counted
 
 _BACKWARD = ("backward", "last layer")
 _OUTSIDE = ("forward", "finish", "update")

@@ -7,7 +7,7 @@ from ddpgrade.checking.tensors import factor_between, flat
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.build_ddp.task import GAIN, Named, Task, mean_over_ranks, state_of
 from ddpgrade.exercises.build_ddp.training import Report
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def require_rank_0s_state(task: Task, reports: list[Report]) -> None:

@@ -17,7 +17,7 @@ from ddpgrade.exercises.capstone.job import (
     small_job,
 )
 from ddpgrade.exercises.capstone.original import model_with
-from ddplab.diagnose.wording import name_ranks
+from ddplab.analysis.diagnosis import name_ranks
 
 _EPOCH_LINE = re.compile(r"\bepoch +\d+:")
 

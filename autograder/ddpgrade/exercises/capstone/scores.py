@@ -14,7 +14,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.capstone import LESSON
 from ddpgrade.exercises.capstone.job import EPOCHS, Finished, Job, read_log, small_job
 from ddpgrade.exercises.capstone.original import model_with
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 Values = Sequence[Sequence[float]]  # by rank, one for each sample that the rank read
 

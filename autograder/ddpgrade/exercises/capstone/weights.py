@@ -15,7 +15,7 @@ from ddpgrade.exercises.capstone.job import (
     small_job,
 )
 from ddpgrade.exercises.capstone.watching import Step
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 @exercise(

@@ -13,7 +13,7 @@ from ddpgrade.exercises.capstone.resume import Story, judge_resume
 from ddpgrade.exercises.capstone.scores import judge_scores
 from ddpgrade.exercises.capstone.watching import Kill, watch
 from ddpgrade.exercises.capstone.weights import judge_weights
-from ddplab.diagnose.wording import name_ranks
+from ddplab.analysis.diagnosis import name_ranks
 
 
 @exercise(

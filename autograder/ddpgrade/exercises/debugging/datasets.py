@@ -11,7 +11,7 @@ from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _KEEPS = (0.3, 0.3, 0.7)  # the first two show whether each call draws afresh
 # Among some 3000 zeros, chance is this far off in fewer than one draw in a billion.

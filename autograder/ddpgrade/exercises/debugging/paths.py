@@ -16,7 +16,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
 from ddpgrade.exercises.debugging.training import Batch
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _HUGE = 1e30  # as a target, it overflows the squared error but not its gradient
 

@@ -16,7 +16,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
 from ddpgrade.exercises.debugging.training import Batch
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _LR = 0.1
 

@@ -14,7 +14,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.debugging import LESSON, training
 from ddpgrade.exercises.debugging.training import FEATURES
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _ROLES = ("frozen", "dormant", "last", "discarded", "uncalled")
 

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError
-from ddplab.words import counted
+from ddplab.analysis.words import counted
 
 AnyCase = TypeVar("AnyCase")
 

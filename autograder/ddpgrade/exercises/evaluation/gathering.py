@@ -23,7 +23,7 @@ from ddpgrade.exercises.evaluation.cases import (
     small_sizes,
 )
 from ddplab import LaunchError
-from ddplab.words import counted, listed
+from ddplab.analysis.words import counted, listed
 
 Pieces = list[torch.Tensor]  # by rank
 

@@ -13,7 +13,7 @@ from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
 from ddpgrade.exercises.evaluation.cases import dataset_sizes, small_sizes
-from ddplab.words import counted
+from ddplab.analysis.words import counted
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.evaluation import LESSON
 from ddpgrade.exercises.evaluation.cases import judge_cases
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddpgrade.checking.verdict import Wrong
-from ddplab.diagnose.wording import name_ranks
-from ddplab.words import listed
+from ddplab.analysis.diagnosis import name_ranks
+from ddplab.analysis.words import listed
 
 _CONNECT_SECONDS, _DOWNLOAD_SECONDS = 0.1, 0.15
 

@@ -12,7 +12,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 from ddpgrade.exercises.multi_node.disks import Disks, Download, disks, judge_downloads
 from ddplab import LaunchError
-from ddplab.diagnose.wording import name_ranks
+from ddplab.analysis.diagnosis import name_ranks
 
 
 def _fetch(answer: Answer, cluster: Disks) -> tuple[int, bytes | None]:

@@ -23,7 +23,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.multi_node import LESSON
 from ddpgrade.exercises.multi_node.disks import Disks, Download, disks, judge_downloads
 from ddplab import LaunchError
-from ddplab.diagnose.wording import name_ranks
+from ddplab.analysis.diagnosis import name_ranks
 
 State = dict[str, torch.Tensor]
 

@@ -10,7 +10,7 @@ from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.performance import LESSON
-from ddplab.words import counted
+from ddplab.analysis.words import counted
 
 _NOISE, _TOLERANCE = 0.1, 0.25
 

@@ -9,7 +9,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.process_groups import LESSON
 from ddpgrade.exercises.process_groups.probes import call_on_own, explain_none
 from ddplab import LaunchError
-from ddplab.diagnose.wording import name_ranks
+from ddplab.analysis.diagnosis import name_ranks
 
 
 def _share_from_each(answer: Answer, seeds: list[int]) -> list[Any]:

@@ -10,7 +10,7 @@ from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.process_groups import LESSON
 from ddpgrade.exercises.process_groups.probes import explain_none
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def _rank_each(answer: Answer, rounds: list[list[float]]) -> list[Any]:

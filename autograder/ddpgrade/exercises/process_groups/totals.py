@@ -9,7 +9,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.process_groups import LESSON
 from ddpgrade.exercises.process_groups.probes import call_on_own, explain_none
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def _explain_totals(error: LaunchError) -> Wrong | None:

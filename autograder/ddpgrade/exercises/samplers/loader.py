@@ -14,7 +14,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.samplers import LESSON
 from ddpgrade.exercises.samplers.oracle import shown
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 Batches = list[list[int]]
 

@@ -19,7 +19,7 @@ from ddpgrade.exercises.samplers.oracle import (
     torch_shards,
 )
 from ddplab import LaunchError
-from ddplab.words import counted
+from ddplab.analysis.words import counted
 
 
 @dataclass(frozen=True)

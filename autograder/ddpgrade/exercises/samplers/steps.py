@@ -17,7 +17,7 @@ from ddpgrade.exercises.samplers.oracle import (
     switch_off_torchs_sampler,
     torch_shards,
 )
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def _scattered(trial: Trial, size: int) -> list[int]:

@@ -20,7 +20,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.samplers import LESSON
 from ddpgrade.exercises.samplers.oracle import shown
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _TOO_FAR = "the stream was read far ahead"
 _LONG = 100_000

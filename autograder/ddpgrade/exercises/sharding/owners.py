@@ -10,7 +10,7 @@ from ddpgrade.checking.exercise import exercise
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def _assign_each(answer: Answer, cases: list[list[int]], world_size: int) -> list[Any]:

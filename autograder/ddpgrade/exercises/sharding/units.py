@@ -14,7 +14,7 @@ from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _WORDS = 11
 

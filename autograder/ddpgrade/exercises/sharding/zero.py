@@ -9,7 +9,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddpgrade.exercises.sharding import LESSON
 from ddpgrade.exercises.sharding.zero_probe import Misstep, Report, Shapes, examine
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _LAYERS = 10
 _SLACK = 0.1  # of the model's size, for Python's own objects, step counters and padding

@@ -26,7 +26,7 @@ from ddpgrade.exercises.training_step.training import (
     train,
 )
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 _PADDING = -100
 

@@ -17,8 +17,8 @@ from ddpgrade.checking.tensors import factor_between, flat, seeded, weights_of
 from ddpgrade.checking.trial import Answer, Trial
 from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError, Run
+from ddplab.analysis.words import counted
 from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
-from ddplab.words import counted
 
 Batch = tuple[Tensor, Tensor]
 Criterion = Callable[[Tensor, Tensor], Tensor]

@@ -20,7 +20,7 @@ from ddpgrade.exercises.wrapping.models import (
     snapshot,
 )
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def _by_hand_and_by_ddp(

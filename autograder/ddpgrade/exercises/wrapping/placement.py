@@ -21,8 +21,8 @@ from ddpgrade.exercises.wrapping.models import (
     snapshot,
 )
 from ddplab import LaunchError, Run
+from ddplab.analysis.words import counted, listed
 from ddplab.gpus import simulated_gpu, where
-from ddplab.words import counted, listed
 
 
 def _cluster(trial: Trial) -> dict[str, Any]:

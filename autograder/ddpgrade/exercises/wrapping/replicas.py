@@ -18,7 +18,7 @@ from ddpgrade.exercises.wrapping.models import (
     snapshot,
 )
 from ddplab import LaunchError
-from ddplab.words import listed
+from ddplab.analysis.words import listed
 
 
 def _compare_each(answer: Answer, rounds: list[list[nn.Module]]) -> list[tuple[Any, str | None]]:

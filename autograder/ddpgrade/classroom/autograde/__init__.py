@@ -1,0 +1,1 @@
+"""Grading submissions: recovering each notebook, and running it in a sandbox."""

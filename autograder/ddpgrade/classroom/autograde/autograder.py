@@ -1,0 +1,163 @@
+"""A worker's job: from one student's files to executed notebooks. It writes none of the course."""
+
+import hashlib
+import importlib.metadata
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+from nbgrader.preprocessors import Execute
+
+from ddpgrade.classroom.autograde.execute import Conditions, execute
+from ddpgrade.classroom.autograde.recover import Recovered, recover
+from ddpgrade.classroom.autograde.sandbox import MB, PACKAGES, Sandbox
+from ddpgrade.classroom.autograde.submission import (
+    digest,
+    files_in,
+    handed_in,
+    printable,
+    read_cells,
+    unusable_id,
+)
+from ddpgrade.classroom.autograde.template import Template, templates
+from ddpgrade.classroom.course import Course, NotGraded
+from ddpgrade.classroom.gradebook.record import KEY, Record, read_json, record_in
+
+
+@dataclass(frozen=True)
+class Examiner:
+    course: Course
+    lesson: str
+    templates: list[Template]
+    conditions: Conditions
+    supplied: dict[Path, Path]  # the master's files, which replace the student's
+    setting: str
+
+    @classmethod
+    def of(cls, course: Course, lesson: str, *, every_cell: bool) -> "Examiner":
+        conditions = conditions_of(course, every_cell=every_cell)
+        with course.gradebook() as book:
+            notebooks = templates(course, book, lesson)
+        editable = course.config.Autograde.get("exclude_overwriting", {})
+        supplied = {
+            name: path
+            for name, path in files_in(course, course.folder("source", lesson)).items()
+            if name.suffix != ".ipynb" and str(name) not in editable.get(lesson, [])
+        }
+        setting = _setting(notebooks, supplied, conditions)
+        return cls(course, lesson, notebooks, conditions, supplied, setting)
+
+    def unchanged(self, student: str) -> dict[str, NotebookNode] | None:
+        """The last grading's notebooks, if nothing that they depend on has changed."""
+        submission = digest(handed_in(self.course, self.lesson, student))
+        folder, notebooks = self.course.folder("autograded", self.lesson, student), {}
+        for template in self.templates:
+            stored = read_json(folder / f"{template.name}.ipynb")
+            record = record_in(stored)
+            now = (submission, template.digest, self.setting)
+            if not record or (record.submission, record.tests, record.setting) != now:
+                return None
+            notebooks[template.name] = nbformat.v4.to_notebook_json(stored)
+        return notebooks
+
+    def examine(self, student: str, template: Template) -> NotebookNode:
+        """The executed notebook, with its record. Raises `NotGraded`."""
+        if problem := unusable_id(student):
+            raise NotGraded(problem)
+        files = handed_in(self.course, self.lesson, student)
+        limit = self.conditions.sandbox.disk_mb
+        if sum(path.stat().st_size for path in files.values()) > limit * MB // 2:
+            raise NotGraded(f"its files take more than half of {limit} MB (c.Sandbox.disk_mb)")
+        submission = digest(files)
+        chosen, recovered = self._choose(files, template)
+        beside = {
+            name.relative_to(chosen.parent): path
+            for name, path in files.items()
+            if name.is_relative_to(chosen.parent) and not is_notebook(name)
+        }
+        verdicts, notes = execute(recovered.steps, beside | self.supplied, self.conditions)
+        notes = [printable(note) for note in recovered.notes + notes]
+        record = Record(submission, template.digest, self.setting, notes, verdicts)
+        recovered.notebook.metadata[KEY] = record.stored()
+        return recovered.notebook
+
+    def _choose(self, files: dict[Path, Path], template: Template) -> tuple[Path, Recovered]:
+        """The notebook of the right name, unless the work is plainly in another."""
+        expected = Path(f"{template.name}.ipynb")
+        taken = {Path(f"{other.name}.ipynb") for other in self.templates} - {expected}
+        usable: dict[Path, Recovered] = {}
+        problems: dict[Path, str] = {}
+        for name in filter(is_notebook, files.keys() - taken):
+            try:
+                cells, kernel = read_cells(files[name])
+                usable[name] = recover(template, cells)
+            except NotGraded as problem:
+                named = str(problem).startswith(name.name)
+                problems[name] = str(problem) if named else f"{name}: {problem}"
+                continue
+            if kernel not in (None, template.notebook.metadata.get("kernelspec", {}).get("name")):
+                usable[name].notes.append(f"it asked for the kernel {kernel!r}, and ran in ours")
+        if not usable:
+            listing = ", ".join(map(str, list(files)[:10])) or "none"
+            absent = f"there is no notebook among the files (links aren't followed): {listing}"
+            raise NotGraded(problems[min(problems)] if problems else absent)
+
+        worked = sorted(name for name in usable if usable[name].worked_on)
+        if problems and not worked:  # the work may well be in the file that can't be read
+            damaged = [text for text in sorted(problems.values()) if "is damaged" in text]
+            if damaged:
+                raise NotGraded(damaged[0])
+        candidates = worked or sorted(usable)
+        chosen = expected if expected in candidates else candidates[0]
+        rivals = [name for name in worked if usable[name].notebook != usable[chosen].notebook]
+        notes, others = usable[chosen].notes, ", ".join(map(str, rivals))
+        if rivals and chosen != expected:
+            raise NotGraded(f"there are different answers in {chosen}, {others}: keep one")
+        if rivals:
+            notes.append(f"{expected} was graded, but there are other answers in {others}")
+        if chosen != expected:
+            notes.insert(0, f"{chosen} was graded in place of {expected}")
+        return chosen, usable[chosen]
+
+
+def conditions_of(course: Course, *, every_cell: bool) -> Conditions:
+    sandbox = Sandbox(config=course.config)
+    sandbox.require()
+    seconds = Execute(config=course.config).timeout
+    limit = seconds if seconds and seconds > 0 else None
+    return Conditions(sandbox, limit, _private(course), every_cell)
+
+
+def is_notebook(name: Path) -> bool:
+    return ".ipynb" in name.name.lower()  # a browser may save it as NAME.ipynb.json
+
+
+def _private(course: Course) -> list[Path]:
+    """Hidden even where they lie inside a folder that the kernel is shown, as /usr is."""
+    steps = ("source", "submitted", "autograded", "feedback")
+    exchange = course.config.Exchange.get("root", "/usr/local/share/nbgrader/exchange")
+    database = course.layout.db_url.removeprefix("sqlite:///")
+    others = [Path(exchange), Path(database)]
+    return [course.root, *map(course.folder, steps), *others]
+
+
+def _setting(notebooks: list[Template], supplied: dict[Path, Path], conditions: Conditions) -> str:
+    """A digest of the checks' code, the lesson's code and files, the limits and PyTorch."""
+    code = {
+        path.relative_to(home.parent): path
+        for home in PACKAGES
+        for path in sorted(home.rglob("*.py"))
+    }
+    cells = [
+        (cell.source, cell.metadata)
+        for template in notebooks
+        for cell in template.notebook.cells
+        if cell.cell_type == "code" or cell.metadata
+    ]
+    limits = {name: getattr(conditions.sandbox, name) for name in Sandbox.class_traits(config=True)}
+    versions = [sys.version, importlib.metadata.version("torch")]
+    parts = [digest(code), digest(supplied), cells, limits, conditions.cell_seconds, versions]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,150 @@
+"""Grade a lesson's submissions. Workers run notebooks; the caller's thread does all the writing."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import filelock
+import nbformat
+from nbformat import NotebookNode
+
+from ddpgrade.classroom.atomic import replace_file
+from ddpgrade.classroom.autograde.autograder import Examiner
+from ddpgrade.classroom.autograde.sandbox import MB, Sandbox
+from ddpgrade.classroom.autograde.submission import printable, receipts, timestamp, unusable_id
+from ddpgrade.classroom.course import Course, CourseError, NotGraded
+from ddpgrade.classroom.feedback import feedback_page
+from ddpgrade.classroom.gradebook import scores
+from ddpgrade.classroom.gradebook.results import Result, result, submitters
+from ddpgrade.classroom.release.generate import register
+from ddplab.launcher.capacity import capacity
+
+
+@dataclass(frozen=True)
+class Graded:
+    result: Result
+    unchanged: bool
+
+
+@dataclass(frozen=True)
+class _Work:
+    student: str
+    notebooks: dict[str, NotebookNode]
+    unchanged: bool = False
+    failure: str = ""
+
+
+def students_to_grade(course: Course, lesson: str, only: Sequence[str] = ()) -> list[str]:
+    students = submitters(course, lesson)
+    if not students:
+        expected = course.folder("submitted", lesson, "STUDENT") / f"{lesson}.ipynb"
+        raise CourseError(
+            f"Nobody has submitted {lesson}. Run `nbgrader collect {lesson}`, "
+            f"or put each notebook at {expected}."
+        )
+    if unknown := sorted(set(only) - set(students)):
+        raise CourseError(f"There is no {course.folder('submitted', lesson, unknown[0])}.")
+    excluded = course.layout.student_id_exclude.split(",")
+    return sorted(set(only)) or [student for student in students if student not in excluded]
+
+
+def grade(
+    course: Course,
+    lesson: str,
+    students: Sequence[str],
+    *,
+    jobs: int | None = None,
+    force: bool = False,
+    every_cell: bool = False,
+) -> Generator[Graded, None, None]:
+    """Yield each result once it is saved. A broken submission stops no other."""
+    sandbox = Sandbox(config=course.config)
+    sandbox.require()
+    jobs = jobs or default_jobs(sandbox)
+    with _sole_writer(course):
+        # A fresh clone has no gradebook, and an older one may hold tests that were mended since.
+        register(course, lesson)
+        examiner = Examiner.of(course, lesson, every_cell=every_cell)
+        queue = iter(students)
+        with ThreadPoolExecutor(jobs) as pool:
+            running: set[Future[_Work]] = set()
+            try:
+                while True:
+                    # Only one job waits, so that memory doesn't grow with the class.
+                    for student in itertools.islice(queue, jobs + 1 - len(running)):
+                        running.add(pool.submit(_work, examiner, student, force))
+                    if not running:
+                        break
+                    done, running = wait(running, return_when=FIRST_COMPLETED)
+                    for future in done:
+                        yield _save(course, lesson, future.result())
+            finally:
+                examiner.conditions.stop.set()
+
+
+def default_jobs(sandbox: Sandbox) -> int:
+    cores, memory = capacity()
+    return max(1, min(cores, memory // (sandbox.memory_mb * MB)))
+
+
+@contextlib.contextmanager
+def _sole_writer(course: Course) -> Iterator[None]:
+    folder = course.folder("autograded")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise CourseError("Another `ddpgrade grade` is running in this course.") from None
+    with lock:
+        yield
+
+
+def _work(examiner: Examiner, student: str, force: bool) -> _Work:
+    try:
+        if not force and (earlier := examiner.unchanged(student)):
+            return _Work(student, earlier, unchanged=True)
+        return _Work(student, {t.name: examiner.examine(student, t) for t in examiner.templates})
+    except CourseError:
+        raise  # no fault of this submission's, and it would fail the next too
+    except NotGraded as reason:
+        return _Work(student, {}, failure=str(reason))
+    except Exception as error:
+        return _Work(student, {}, failure=f"grading failed with {type(error).__name__}: {error}")
+
+
+def _save(course: Course, lesson: str, work: _Work) -> Graded:
+    failure = work.failure
+    if not failure:
+        try:
+            _save_scores(course, lesson, work)
+        except NotGraded as reason:
+            failure = str(reason)
+    if failure and not unusable_id(work.student):
+        scores.enter_failure(course, lesson, work.student, printable(failure))
+    with course.gradebook() as book:
+        return Graded(result(course, book, lesson, work.student), work.unchanged and not failure)
+
+
+def _save_scores(course: Course, lesson: str, work: _Work) -> None:
+    """Unchanged work comes here too: a due date, a manual grade or a comment may be new."""
+    student = work.student
+    time, files = timestamp(course, lesson, student), receipts(course, lesson, student)
+    if not work.unchanged:
+        scores.withdraw(course, lesson, student)
+    feedback, autograded = (course.folder(s, lesson, student) for s in ("feedback", "autograded"))
+    with course.gradebook() as book:
+        scores.enter_submission(course, book, lesson, student, time)
+        for name, notebook in work.notebooks.items():
+            scores.enter_scores(course, book, lesson, student, name, notebook)
+            scores.enter_late_penalty(course, lesson, student, name)
+            page = feedback_page(book.find_submission_notebook(name, lesson, student), notebook)
+            replace_file(feedback / f"{name}.html", page.encode(errors="replace"))
+    for folder, (file, content) in itertools.product((feedback, autograded), files.items()):
+        replace_file(folder / file, content)
+    # The notebooks go last: until they are there, a killed run has claimed nothing.
+    if not work.unchanged:
+        for name, notebook in work.notebooks.items():
+            text = nbformat.v4.writes(notebook)
+            replace_file(autograded / f"{name}.ipynb", text.encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""Scores and grading records: writing them, and reading where each student stands."""

@@ -1,0 +1,137 @@
+"""Where each student stands, from the gradebook and the folders. A score is current or absent."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import nbformat
+from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
+from nbgrader.utils import is_grade, is_task
+
+from ddpgrade.classroom.autograde.submission import digest, handed_in, printable, unusable_id
+from ddpgrade.classroom.autograde.template import exercise_of, tests_digest
+from ddpgrade.classroom.course import Course, NotGraded
+from ddpgrade.classroom.gradebook.record import Record, read_failure, read_json, record_in
+
+
+@dataclass(frozen=True)
+class ExerciseResult:
+    """An exercise or a question, with its visible and hidden tests added up."""
+
+    id: str
+    score: float
+    max_score: float
+    diagnosis: str = ""  # the headline of its first failed test
+
+
+@dataclass(frozen=True)
+class Result:
+    student: str
+    lesson: str
+    status: Literal["graded", "missing", "not graded"]
+    score: float | None
+    max_score: float
+    reason: str = ""  # why it is not graded
+    notes: tuple[str, ...] = ()  # what was recovered
+    exercises: tuple[ExerciseResult, ...] = ()  # in the notebook's order; empty unless graded
+
+
+def submitters(course: Course, lesson: str) -> list[str]:
+    students = sorted(path.name for path in course.folder("submitted").glob("[!.]*"))
+    return [name for name in students if course.folder("submitted", lesson, name).is_dir()]
+
+
+def class_results(course: Course) -> list[Result]:
+    """Every known student, in every lesson that was released or that someone submitted."""
+    submitted = {lesson: submitters(course, lesson) for lesson in course.lessons()}
+    with course.gradebook() as book:
+        students = {student.id for student in book.students}.union(*submitted.values())
+        lessons = {assignment.name for assignment in book.assignments}
+        lessons |= {lesson for lesson, names in submitted.items() if names}
+        return [
+            result(course, book, lesson, student)
+            for student in sorted(students)
+            for lesson in sorted(lessons)
+        ]
+
+
+def lesson_results(course: Course, lesson: str) -> list[Result]:
+    """Every known student, in one lesson."""
+    with course.gradebook() as book:
+        students = {student.id for student in book.students}.union(submitters(course, lesson))
+        return [result(course, book, lesson, student) for student in sorted(students)]
+
+
+def result(course: Course, book: Gradebook, lesson: str, student: str) -> Result:
+    max_score = _max_score(course, book, lesson)
+    if problem := unusable_id(student):
+        return Result(printable(student), lesson, "not graded", None, max_score, problem)
+    submitted = course.folder("submitted", lesson, student).is_dir()
+    # Submissions may be archived once they are graded.
+    files = digest(handed_in(course, lesson, student)) if submitted else None
+    failure = read_failure(course, lesson, student, files)
+    try:
+        submission = book.find_submission(lesson, student)
+    except MissingEntry:
+        if submitted or failure:
+            reason = failure or "grading has not run"
+            return Result(student, lesson, "not graded", None, max_score, reason)
+        return Result(student, lesson, "missing", 0.0, max_score)
+
+    notes: list[str] = []
+    exercises: list[ExerciseResult] = []
+    for notebook in sorted(submission.notebooks, key=lambda notebook: notebook.name):
+        try:
+            record, order = _current(course, notebook, files)
+        except NotGraded as doubt:
+            return Result(student, lesson, "not graded", None, max_score, failure or str(doubt))
+        notes += record.notes
+        exercises += _exercises(notebook, record, order)
+    if penalty := submission.late_submission_penalty:
+        notes.append(f"late, with a penalty of {penalty:g}")
+    score = max(0.0, submission.score - penalty)
+    return Result(student, lesson, "graded", score, max_score, "", tuple(notes), tuple(exercises))
+
+
+def _max_score(course: Course, book: Gradebook, lesson: str) -> float:
+    try:
+        return book.find_assignment(lesson).max_score
+    except MissingEntry:
+        masters = course.folder("source", lesson).glob("*.ipynb")
+        cells = [cell for master in masters for cell in nbformat.read(master, 4).cells]
+        return sum(c.metadata.nbgrader.points for c in cells if is_grade(c) or is_task(c))
+
+
+def _current(
+    course: Course, notebook: SubmittedNotebook, files: str | None
+) -> tuple[Record, list[str]]:
+    """The record behind the gradebook's score and its cells' order, if that can be given out."""
+    folder = course.folder("autograded", notebook.assignment.name, notebook.student.id)
+    graded = read_json(folder / f"{notebook.name}.ipynb")
+    record = record_in(graded)
+    if record is None:
+        raise NotGraded("grading did not finish")
+    if files not in (None, record.submission):
+        raise NotGraded("the submission has changed since it was graded")
+    if files and record.tests != tests_digest(notebook.notebook):
+        raise NotGraded("the tests have changed since it was graded")
+    waiting = [g.name for g in notebook.grades if g.manual_score is None and g.auto_score is None]
+    if waiting:
+        raise NotGraded(f"these cells need a manual grade: {', '.join(sorted(waiting))}")
+    return record, [
+        cell["metadata"].get("nbgrader", {}).get("grade_id") for cell in graded["cells"]
+    ]
+
+
+def _exercises(
+    notebook: SubmittedNotebook, record: Record, order: list[str]
+) -> list[ExerciseResult]:
+    grades = {grade.name: grade for grade in notebook.grades}
+    found: dict[str, ExerciseResult] = {}
+    for cell in dict.fromkeys([*order, *grades]):
+        if grade := grades.get(cell):
+            name, verdict = exercise_of(cell), record.verdicts.get(cell)
+            headline = verdict.headline if verdict and grade.score < grade.max_score else ""
+            old = found.get(name, ExerciseResult(name, 0, 0))
+            score, most = old.score + grade.score, old.max_score + grade.max_score
+            found[name] = ExerciseResult(name, score, most, old.diagnosis or headline)
+    return list(found.values())

@@ -1,0 +1,127 @@
+"""Results as CSV: a row for each result, or a grid that Canvas or Moodle imports."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from ddpgrade.classroom.course import CourseError
+from ddpgrade.classroom.gradebook.results import Result
+from ddpgrade.classroom.lms.people import Person, fold
+from ddpgrade.classroom.lms.roster import read_roster
+
+_PLAIN = ("student_id", "assignment", "score", "max_score", "status")
+_CANVAS = ("Student", "ID", "SIS User ID", "SIS Login ID", "Section")
+_MOODLE = ("First name", "Last name", "Student ID", "Email address")
+
+Rows = list[list[str]]
+
+
+def _plain(results: Sequence[Result], people: dict[str, Person]) -> Rows:
+    return [list(_PLAIN)] + [
+        [_text(r.student), _text(r.lesson), _points(r.score), _points(r.max_score), r.status]
+        for r in results
+    ]
+
+
+def _canvas(results: Sequence[Result], people: dict[str, Person]) -> Rows:
+    possible, scores = _grid(results)
+    rows = [
+        [*_CANVAS, *map(_text, possible)],
+        ["Points Possible", "", "", "", "", *map(_points, possible.values())],
+    ]
+    for student, row in scores.items():
+        person = people[student]
+        name = ", ".join(filter(None, [person.last_name, person.first_name])) or student
+        # Canvas goes by ID, and by the login where that is empty.
+        who = [name, person.lms_user_id, "", student, ""]
+        rows.append([*map(_text, who), *(_points(row[lesson]) for lesson in possible)])
+    return rows
+
+
+def _moodle(results: Sequence[Result], people: dict[str, Person]) -> Rows:
+    possible, scores = _grid(results)
+    rows = [[*_MOODLE, *map(_text, possible)]]
+    for student, row in scores.items():
+        person = people[student]
+        who = [person.first_name, person.last_name, student, person.email]
+        # A dash is Moodle's "no grade".
+        rows.append([*map(_text, who), *(_points(row[lesson]) or "-" for lesson in possible)])
+    return rows
+
+
+_LAYOUTS: dict[str, Callable[[Sequence[Result], dict[str, Person]], Rows]] = {
+    "plain": _plain,
+    "canvas": _canvas,
+    "moodle": _moodle,
+}
+
+
+def to_csv(results: Sequence[Result], layout: str = "plain", people: Iterable[Person] = ()) -> str:
+    known = {r.student: Person(r.student) for r in results} | {p.id: p for p in people}
+    return _quoted(_LAYOUTS[layout](results, known))
+
+
+def cautions(results: Sequence[Result], layout: str, people: Sequence[Person]) -> list[str]:
+    """What to know before importing the file. Raises where an LMS would get a wrong grade."""
+    students = sorted({result.student for result in results})
+    first: dict[str, str] = {}
+    found = [
+        f"{twin} and {student} differ only in case. Keep one folder in submitted/, remove the "
+        "other with `nbgrader db student remove ID`, and import the roster again."
+        for student in students
+        if (twin := first.setdefault(fold(student), student)) != student
+    ]
+    if found and layout != "plain":
+        raise CourseError(found[0])
+    if layout == "canvas" and (few := [p.id for p in people if not p.lms_user_id]):
+        found.append(f"With no Canvas ID, these must match by login: {_some(few)}.")
+    if layout == "moodle" and (few := [p.id for p in people if not p.email]):
+        found.append(f"These have no email address, so map from Student ID: {_some(few)}.")
+    return found
+
+
+def require_replaceable(file: Path) -> None:
+    """`ddpgrade export gradebook.db` and `ddpgrade export roster.csv` are easy slips."""
+    if not file.exists():
+        return
+    if file.is_dir() or file.suffix.lower() != ".csv":
+        raise CourseError(f"{file} exists and is no .csv file. Name another, like grades.csv.")
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        header = stream.readline()
+    ours = [",".join(_PLAIN), *(_quoted([titles]).strip() for titles in (_PLAIN, _CANVAS, _MOODLE))]
+    if header.startswith(tuple(ours)):
+        return
+    try:
+        read_roster(file)
+    except CourseError:
+        return
+    raise CourseError(f"{file} is a class list that no export wrote. Name another file.")
+
+
+def _grid(results: Sequence[Result]) -> tuple[dict[str, float], dict[str, dict[str, float | None]]]:
+    scores: dict[str, dict[str, float | None]] = {}
+    for result in results:
+        scores.setdefault(result.student, {})[result.lesson] = result.score
+    return dict(sorted({result.lesson: result.max_score for result in results}.items())), scores
+
+
+def _quoted(rows: Iterable[Sequence[str]]) -> str:
+    text = io.StringIO()
+    # Every cell, since a spreadsheet set for semicolons would also split `a;=1+1`.
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows)
+    return text.getvalue()
+
+
+def _text(cell: str) -> str:
+    """Quotes don't stop a spreadsheet from running a formula. An apostrophe does."""
+    risky = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if risky else cell
+
+
+def _points(points: float | None) -> str:
+    return "" if points is None else f"{points:.4f}".rstrip("0").removesuffix(".")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,1 +1,0 @@
-"""Running a notebook that can't be trusted. Nothing in here touches the gradebook."""

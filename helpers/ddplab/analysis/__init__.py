@@ -1,0 +1,1 @@
+"""Pure functions from the events of a run to its diagnosis and findings."""

@@ -1,0 +1,78 @@
+"""Diagnoses of ranks that raised or died."""
+
+import signal
+
+from ddplab.analysis.diagnosis import Diagnosis, Evidence, merged, name_ranks
+from ddplab.analysis.explanations import explain
+from ddplab.analysis.record import Record
+from ddplab.trace.events import Died, Raised
+
+# What a backend says in a rank whose peer has gone: a consequence, not a cause.
+_LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "Connection was likely closed")
+_LONGEST_MESSAGE = 2000
+_CALLERS_SHOWN = 3
+
+
+def exception(record: Record, *, victims: bool = False) -> Diagnosis | None:
+    """The lowest rank's error, once, naming the other ranks that raised it at the same line."""
+    raised = {
+        rank: known.ending
+        for rank, known in enumerate(record.ranks)
+        if isinstance(known.ending, Raised) and (victims or not _lost_peer(known.ending))
+    }
+    if not raised:
+        return None
+    first, error = next(iter(raised.items()))
+    alike = [
+        r for r, other in raised.items() if (other.type, other.stack) == (error.type, error.stack)
+    ]
+    message = error.message
+    if len(message) > _LONGEST_MESSAGE:
+        message = message[:_LONGEST_MESSAGE] + " ..."
+    if any(raised[rank].message != error.message for rank in alike):
+        message += f" (in rank {first}'s words)"
+    cause = f"{name_ranks(alike).capitalize()} raised {error.type}" + (message and f": {message}")
+    stack = list(dict.fromkeys(error.stack))  # recursion repeats its lines
+    evidence = [Evidence(tuple(alike), "at", site) for site in stack[:1]]
+    evidence += [Evidence((), "called from", site) for site in stack[1 : 1 + _CALLERS_SHOWN]]
+    others = {
+        rank: Evidence((rank,), f"raised {other.type}", next(iter(other.stack), None))
+        for rank, other in raised.items()
+        if rank not in alike
+    }
+    rows = (*evidence, *merged(others))
+    return Diagnosis("exception", tuple(raised), cause, rows, explain(error.message))
+
+
+def _lost_peer(error: Raised) -> bool:
+    from_backend = error.type == "RuntimeError" or error.type.startswith("Dist")
+    return from_backend and any(phrase in error.message for phrase in _LOST_PEER)
+
+
+def death(record: Record) -> Diagnosis | None:
+    dead = {
+        r: known.ending for r, known in enumerate(record.ranks) if isinstance(known.ending, Died)
+    }
+    if not dead:
+        return None
+    evidence = {rank: Evidence((rank,), _how(died), died.site) for rank, died in dead.items()}
+    code = next(iter(dead.values())).code
+    if code == -9:
+        advice = "If nothing of yours sent that signal, the machine may have run out of memory."
+    elif code == 0:
+        advice = "To finish, a rank returns. It must not end its process while others may need it."
+    elif code is not None and code > 0:
+        advice = "The rank's last output may say why."
+    else:
+        advice = "That is a crash in compiled code. The rank's last output may say more."
+    cause = f"{name_ranks(dead).capitalize()} died without returning."
+    return Diagnosis("died", tuple(dead), cause, merged(evidence), advice)
+
+
+def _how(died: Died) -> str:
+    if died.code is None:
+        return "ended"
+    if died.code >= 0:
+        return f"exited with code {died.code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"killed by {names.get(-died.code, f'signal {-died.code}')}"

@@ -1,0 +1,102 @@
+"""How a diagnosis is laid out: the cause, then each rank's evidence, then what to try."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ddplab.analysis.words import listed
+from ddplab.trace.events import Call, Rank, SourceLine
+
+Kind = Literal["exception", "died", "deadlock", "mismatch", "timeout"]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What some ranks were doing, and where."""
+
+    ranks: tuple[Rank, ...]
+    doing: str
+    site: SourceLine | None = None
+    note: str | None = None
+
+    def cells(self) -> tuple[str, str, str, str]:
+        code = self.site.text if self.site else ""
+        if self.note:
+            code = f"{code}   ({self.note})".strip()
+        return name_ranks(self.ranks) if self.ranks else "", self.doing, str(self.site or ""), code
+
+
+class Report:
+    """The layout that diagnoses and findings share."""
+
+    cause: str
+    evidence: tuple[Evidence, ...]
+    advice: str
+
+    def __str__(self) -> str:
+        rows = [evidence.cells() for evidence in self.evidence]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = [
+            "".join(f"  {cell:{width}}" for cell, width in zip(row, widths, strict=True) if width)
+            for row in rows
+        ]
+        return "\n".join(line.rstrip() for line in (self.cause, *table, self.advice) if line)
+
+
+@dataclass(frozen=True)
+class Diagnosis(Report):
+    """Why a launch failed."""
+
+    kind: Kind
+    ranks: tuple[Rank, ...]
+    cause: str
+    evidence: tuple[Evidence, ...] = ()
+    advice: str = ""
+
+
+def name_ranks(ranks: Iterable[Rank]) -> str:
+    """For example "rank 1", "ranks 0 and 2" or "ranks 0-3 and 7"."""
+    runs: list[list[Rank]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts: list[str] = []
+    for run in runs:
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + listed(parts)
+
+
+def name_call(call: Call) -> str:
+    """For example "all_reduce float32[5]" or "send float32[2] to rank 1"."""
+    if call.op == "new_group":
+        return f"new_group({list(call.group.ranks)})"
+    words = [call.op]
+    if call.shapes:
+        more = f" and {len(call.shapes) - 1} more" if len(call.shapes) > 1 else ""
+        words.append(f"{call.dtype}{list(call.shapes[0])}{more}")
+    if call.reduction not in (None, "SUM"):
+        words.append(str(call.reduction))
+    peer = "any rank" if call.peer is None else f"rank {call.peer}"
+    if call.op in ("send", "reduce", "gather"):
+        words.append(f"to {peer}")
+    elif call.op in ("recv", "broadcast", "scatter"):
+        words.append(f"from {peer}")
+    if call.tag:
+        words.append(f"tag {call.tag}")
+    if call.group.name != "0":
+        words.append(f"in group {list(call.group.ranks)}")
+    return " ".join(words)
+
+
+def of_call(call: Call) -> Evidence:
+    return Evidence((call.rank,), name_call(call), call.site, call.origin)
+
+
+def merged(by_rank: Mapping[Rank, Evidence]) -> tuple[Evidence, ...]:
+    """One row for all the ranks that were doing the same thing, in rank order."""
+    alike: dict[tuple[str, SourceLine | None, str | None], list[Rank]] = {}
+    for rank, evidence in sorted(by_rank.items()):
+        alike.setdefault((evidence.doing, evidence.site, evidence.note), []).append(rank)
+    return tuple(Evidence(tuple(ranks), *what) for what, ranks in alike.items())

@@ -1,0 +1,73 @@
+"""Brings the ranks' observations together as they arrive, in bounded memory."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+from ddplab.analysis.findings import shards
+from ddplab.analysis.findings.drift import Drift
+from ddplab.analysis.findings.finding import Finding
+from ddplab.trace.events import Group, Rank
+from ddplab.trace.observations import Checksums, Inputs, ModelId, Pass, Wrapped
+
+_EPOCHS_KEPT = 64
+
+
+class Collector:
+    """A mistake in the data is reported once, however many epochs repeat it."""
+
+    def __init__(self) -> None:
+        self._drift = Drift()
+        self._inputs: dict[ModelId, dict[Rank, list[Inputs]]] = {}
+        self._trained: set[ModelId] = set()
+        self._counts: Counter[tuple[Rank, Hashable]] = Counter()
+        self._waiting: dict[tuple[Hashable, int], dict[Rank, Pass]] = {}
+        self._previous: dict[tuple[Rank, Hashable], Pass] = {}
+        self._repeated: dict[Rank, Pass] = {}
+        self._found: dict[str, Finding] = {}
+
+    def add(self, rank: Rank, event: Wrapped | Checksums | Inputs | Pass) -> None:
+        if isinstance(event, Inputs):
+            self._inputs.setdefault(event.model, {}).setdefault(rank, []).append(event)
+        elif not isinstance(event, Pass):
+            self._drift.add(rank, event)
+            if isinstance(event, Checksums) and event.moment and not event.after_step:
+                self._trained.add(event.model)
+        elif event.trained:
+            key = (rank, (event.model, event.site))
+            if key in self._previous and shards.repeats(self._previous[key], event):
+                self._repeated.setdefault(rank, event)
+            self._previous[key] = event
+            if event.model:
+                self._meet(rank, event, event.model, event.model[0], shards.duplicates)
+        elif event.summed_over:
+            self._meet(rank, event, event.summed_over, event.summed_over, shards.padding)
+
+    def _meet(
+        self,
+        rank: Rank,
+        event: Pass,
+        series: Hashable,
+        group: Group,
+        judge: Callable[[dict[Rank, Pass]], Finding | None],
+    ) -> None:
+        """Judge each rank's n-th pass of a series, once the whole group has reported it."""
+        self._counts[rank, series] += 1
+        key = (series, self._counts[rank, series])
+        passes = self._waiting.setdefault(key, {})
+        passes[rank] = event
+        if len(passes) == len(group.ranks):
+            if finding := judge(self._waiting.pop(key)):
+                self._found.setdefault(finding.kind, finding)
+        elif len(self._waiting) > _EPOCHS_KEPT:
+            del self._waiting[next(iter(self._waiting))]
+
+    def findings(self) -> list[Finding]:
+        found = dict(self._found)
+        for model, inputs in self._inputs.items():
+            whole = model in self._trained and len(inputs) == len(model[0].ranks)
+            if whole and (finding := shards.same_inputs(inputs)):
+                found.setdefault(finding.kind, finding)
+        if self._repeated:
+            found["epoch-repeats"] = shards.repeated_epoch(self._repeated)
+        drifted = sorted(self._drift.findings(), key=lambda finding: finding.ranks)
+        return [*drifted, *(found[kind] for kind in sorted(found))]

@@ -1,0 +1,168 @@
+"""Copying lessons to a student, never over a file, and telling their edits from an upgrade's.
+
+The folder's record holds a fingerprint of each file as it was copied:
+
+    {"version": 1, "files": {"01_process_groups/01_process_groups.ipynb": "<sha256>"}}
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddplab.course import StartError, atomic, welcome
+from ddplab.course.folders import is_instructors
+from ddplab.course.outline import cells, lesson_names
+
+RECORD = ".ddplab-copied.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A lesson that is not as installed. Neither flag is set if there is no record to tell by."""
+
+    lesson: str
+    edited: bool
+    outdated: bool
+
+
+@dataclass(frozen=True)
+class Copied:
+    added: list[str]
+    differences: list[Difference]
+
+
+def copy_lessons(lessons: Path, target: Path) -> Copied:
+    """Copy the files that `target` lacks, and compare those that it has."""
+    _refuse_instructors(lessons, target)
+    record = _read_record(target)
+    added: list[str] = []
+    differing: dict[str, list[tuple[bool, bool]]] = {}
+    for name, content in _originals(lessons).items():
+        with _explained(target / name):
+            if _create(target / name, content):
+                added.append(name)
+            theirs, ours = _fingerprint((target / name).read_bytes()), _fingerprint(content)
+        if theirs == ours:
+            record[name] = ours
+        else:
+            then = record.get(name)
+            flags = (then not in (None, theirs), then not in (None, ours))
+            differing.setdefault(_lesson_of(name), []).append(flags)
+    _write_record(target, record)
+    differences = [
+        Difference(lesson, *map(any, zip(*flags, strict=True)))
+        for lesson, flags in differing.items()
+    ]
+    return Copied(added, differences)
+
+
+def fresh_copy(lessons: Path, target: Path, wanted: str) -> tuple[Path, Path | None]:
+    """Put the installed lesson in `target`. Returns it, and where the old one is kept."""
+    _refuse_instructors(lessons, target)
+    lesson = _choose([*lesson_names(lessons), "welcome"], wanted)
+    files = {name: data for name, data in _originals(lessons).items() if _lesson_of(name) == lesson}
+    place = target / (welcome.NAME if lesson == "welcome" else lesson)
+    kept = None
+    # The new copy is complete before the old one moves, so a full disk changes nothing.
+    with _explained(place), tempfile.TemporaryDirectory(prefix=".ddplab-", dir=target) as draft:
+        for name, content in files.items():
+            _create(Path(draft, name), content)
+        if os.path.lexists(place):
+            names = (place.with_stem(f"{place.stem}-old-{n}") for n in itertools.count(1))
+            kept = place.rename(next(name for name in names if not os.path.lexists(name)))
+        Path(draft, place.name).rename(place)
+    fingerprints = {name: _fingerprint(content) for name, content in files.items()}
+    _write_record(target, _read_record(target) | fingerprints)
+    return place, kept
+
+
+def _choose(names: list[str], wanted: str) -> str:
+    """By name or by number."""
+    for name in names:
+        if wanted.rstrip("/") == name or name.startswith(f"{wanted:0>2}_"):
+            return name
+    raise StartError(f"There is no lesson {wanted!r}. Choose from: {', '.join(names)}.")
+
+
+def _refuse_instructors(lessons: Path, target: Path) -> None:
+    if target.resolve().is_relative_to(lessons.resolve()):
+        raise StartError(f"{lessons} is regenerated, which would delete your work. Use another.")
+    if is_instructors(target.resolve()):
+        raise StartError(f"{target} holds the course's own files, not a student's. Use another.")
+
+
+def _originals(lessons: Path) -> dict[str, bytes]:
+    files = {welcome.NAME: welcome.notebook(lessons)}
+    for file in sorted(lessons.rglob("*")):
+        name = file.relative_to(lessons)
+        if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
+            files[name.as_posix()] = file.read_bytes()
+    return files
+
+
+def _lesson_of(name: str) -> str:
+    return "welcome" if name == welcome.NAME else name.partition("/")[0]
+
+
+def _fingerprint(content: bytes) -> str:
+    """Of a notebook, only the text counts: running it and saving is no edit."""
+    if (found := cells(content)) is not None:
+        content = json.dumps([(kind, text) for kind, text, _ in found if text]).encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+def _document(target: Path) -> object:
+    try:
+        return json.loads((target / RECORD).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _read_record(target: Path) -> dict[str, str]:
+    match _document(target):
+        case {"version": 1, "files": dict(files)}:
+            return files
+    return {}
+
+
+def _write_record(target: Path, files: dict[str, str]) -> None:
+    match _document(target):
+        case {"version": int(version)} if version > VERSION:
+            return
+    # Without the record only the wording of a later report suffers.
+    with contextlib.suppress(OSError):
+        document = json.dumps({"version": VERSION, "files": files}, indent=1, sort_keys=True)
+        atomic.replace(target / RECORD, document.encode() + b"\n")
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileExistsError, NotADirectoryError) as error:
+        raise StartError(f"Can't make the folder {error.filename}: a file is there.") from error
+    except OSError as error:
+        raise StartError(f"Can't use {path}: {error.strerror}.") from error
+
+
+def _create(path: Path, content: bytes) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(content)
+    except BaseException:
+        # Half a notebook would count as the student's own, and never be copied again.
+        path.unlink()
+        raise
+    return True

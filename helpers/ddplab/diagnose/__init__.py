@@ -1,1 +1,0 @@
-"""Reasoning from the record: which calls pair up, who is stuck, and how to say why."""

@@ -1,0 +1,1 @@
+"""What runs inside a rank to watch it, and every patch of torch."""

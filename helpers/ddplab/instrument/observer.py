@@ -1,0 +1,127 @@
+"""Watches a rank train. It adds no collective, draws no random number and changes no result."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as optimizers
+
+from ddplab.instrument import torch_private
+from ddplab.instrument.passes import Passes
+from ddplab.instrument.recorder import Recorder
+from ddplab.instrument.replicas import Replicas
+from ddplab.trace.codec import Sender
+from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
+from ddplab.trace.observations import ModelId, Phase, Span
+
+
+class Observer:
+    """Create one in a rank, and `close` it when the function is over."""
+
+    def __init__(self, recorder: Recorder, send: Sender) -> None:
+        self._now = recorder.now
+        self._send_span = send.shorthand(Span, soon=True)
+        self._replicas = Replicas(recorder, send)
+        self._passes = Passes(recorder.site, send.soon)
+        self._span: tuple[Phase, float] | None = None
+        self._stepping: torch.optim.Optimizer | None = None
+        self._ddp_synced = False
+        self._sharded_model: ModelId | None = None
+        self._thread = threading.get_ident()
+
+        recorder.on_call = self._on_call
+        recorder.before_gradient_wait = self._replicas.catch_up
+        self._watch_wrapping()
+        self._watch_forward()
+        torch_private.intercept_backward(self._on_backward)
+        optimizers.register_optimizer_step_pre_hook(self._before_step)
+        optimizers.register_optimizer_step_post_hook(self._after_step)
+
+    def close(self) -> None:
+        self._passes.close()
+        self._replicas.close()
+
+    def _begin(self, phase: Phase) -> bool:
+        """False inside another phase or thread, where the work is not a span of its own."""
+        if self._span or threading.get_ident() != self._thread:
+            return False
+        self._span = (phase, self._now())
+        self._send_span(*self._span, None)
+        return True
+
+    def _end(self) -> None:
+        if self._span:
+            self._send_span(*self._span, self._now())
+        self._span = None
+
+    def _on_call(self, call: Call) -> None:
+        self._passes.call(call)
+        if call.origin == DDP_GRADIENT_SYNC:
+            self._ddp_synced = True
+        elif call.origin == "FSDP" and call.op.startswith("reduce_scatter"):
+            self._sharded_model = (call.group, 0)
+
+    def _watch_wrapping(self) -> None:
+        construct, forward = DistributedDataParallel.__init__, DistributedDataParallel.forward
+
+        @functools.wraps(construct)
+        def watched_construct(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+            construct(wrapper, *args, **kwargs)
+            self._replicas.add(wrapper)
+
+        @functools.wraps(forward)
+        def watched_forward(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                self._replicas.forward(wrapper, (*args, *kwargs.values()))
+            return forward(wrapper, *args, **kwargs)
+
+        DistributedDataParallel.__init__ = watched_construct  # type: ignore[method-assign,assignment]
+        DistributedDataParallel.forward = watched_forward  # type: ignore[method-assign,assignment]
+
+    def _watch_forward(self) -> None:
+        call = nn.Module.__call__
+        is_compiling = torch.compiler.is_compiling
+
+        # Cheaper than a global hook, which would put every layer's call on PyTorch's slow path.
+        def watched(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or self._span or not torch_private.has_parts(module):
+                return call(module, *args, **kwargs)
+            began = self._begin("forward")
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                if began:
+                    self._end()
+
+        nn.Module.__call__ = watched  # type: ignore[method-assign]
+
+    def _on_backward(self, proceed: Callable[[], Any]) -> Any:
+        if torch.compiler.is_compiling() or torch_private.backward_pass() != -1:
+            return proceed()
+        began = self._begin("backward")
+        self._ddp_synced, self._sharded_model = False, None
+        try:
+            result = proceed()
+        finally:
+            if began:
+                self._end()
+        self._passes.backward(self._replicas.synced() if self._ddp_synced else self._sharded_model)
+        return result
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer is self._stepping:  # its last step raised
+            self._end()
+        # An optimizer may step an inner one, as ZeRO does. Only the outer one's step counts.
+        if not torch.compiler.is_compiling() and self._begin("step"):
+            self._stepping = optimizer
+            self._replicas.catch_up()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and optimizer is self._stepping:
+            self._stepping = None
+            self._end()
+            self._replicas.stepped(optimizer)

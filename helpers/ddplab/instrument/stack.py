@@ -1,0 +1,95 @@
+"""Reading a rank's live stack: the user's line, and what made the call on its behalf."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from functools import cache
+from itertools import takewhile
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+from ddplab.instrument.torch_private import DDP_CALLERS
+from ddplab.trace.events import DDP_GRADIENT_SYNC, SourceLine
+from ddplab.trace.sites import Sites, is_users
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STACKS_KEPT = 2000
+
+# Parts of a path under torch/, and the feature that lives there.
+_FEATURES = {
+    os.path.join("algorithms", "join"): "Join",
+    os.path.join("algorithms", "ddp_comm_hooks"): DDP_GRADIENT_SYNC,
+    os.path.join("optim", "zero_redundancy"): "ZeroRedundancyOptimizer",
+    os.path.join("distributed", "fsdp"): "FSDP",
+    os.path.join("distributed", "checkpoint"): "distributed checkpoint",
+}
+
+
+class Place(NamedTuple):
+    """Where a call comes from."""
+
+    site: SourceLine | None
+    origin: str | None  # the PyTorch feature between the user's line and the call
+    ddp_caller: str | None  # which part of DDP's C++ code is making the call, if it is
+
+
+class Places:
+    """A training loop asks from the same few stacks in every step, so each is worked out once."""
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        # The code objects are kept, so that their ids in a key stay theirs.
+        self._known: dict[tuple[int, ...], tuple[Place, list[CodeType]]] = {}
+
+    def site(self) -> SourceLine | None:
+        """The user's line that is running."""
+        return self.here().site
+
+    def here(self) -> Place:
+        codes, frame = [], sys._getframe(1)
+        while not is_users((code := frame.f_code).co_filename):
+            codes.append(code)
+            if not (caller := frame.f_back):
+                return self._work_out()
+            frame = caller
+        key = (*map(id, codes), id(code), frame.f_lasti)
+        if not (known := self._known.get(key)):
+            if len(self._known) >= _STACKS_KEPT:
+                self._known.clear()
+            known = self._known[key] = self._work_out(), [*codes, code]
+        return known[0]
+
+    def _work_out(self) -> Place:
+        frames = list(_outwards(sys._getframe()))
+        if not frames and threading.current_thread() is not threading.main_thread():
+            # On a GPU, backward runs in a thread of its own that has no Python frames.
+            frames = list(_outwards(sys._current_frames()[threading.main_thread().ident or 0]))
+        ddp_caller = origin = None
+        if frames and in_torch(frames[0]):
+            ddp_caller = origin = DDP_CALLERS.get(frames[0].f_code.co_name)
+        for frame in takewhile(in_torch, frames):
+            origin = _feature(frame.f_code.co_filename, frame.f_code.co_name) or origin
+        lines = ((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
+        return Place(self._sites.innermost(lines), origin, ddp_caller)
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """The stack outside ddplab, innermost first."""
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
+        frame = frame.f_back
+
+
+def in_torch(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH)
+
+
+@cache
+def _feature(filename: str, function: str) -> str | None:
+    named = function if function.endswith(("_object", "_object_list")) else None
+    return next((feature for part, feature in _FEATURES.items() if part in filename), named)

@@ -1,0 +1,163 @@
+"""The life of a rank: set up, run the function, report, and wait to be ended."""
+
+import ctypes
+import faulthandler
+import io
+import linecache
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+import types
+from contextlib import closing
+from pathlib import Path
+from typing import NoReturn
+
+import numpy.random
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddplab import gpus
+from ddplab.analysis import explanations
+from ddplab.instrument.observer import Observer
+from ddplab.instrument.recorder import Recorder
+from ddplab.launcher import debugging, processes, rendezvous, serialization
+from ddplab.launcher.capacity import capacity
+from ddplab.launcher.job import Folder, Job
+from ddplab.launcher.stacks import DUMP_SIGNAL
+from ddplab.trace.codec import Sender
+from ddplab.trace.events import Died, Ending, Raised, Rank, Returned, Started
+from ddplab.trace.sites import Sites
+
+
+def main() -> NoReturn:
+    """The entry point of a fresh interpreter, whose stdout is for events and stderr for output."""
+    folder, rank = sys.argv[1:]
+    run(Folder(Path(folder)), int(rank), events_fd=os.dup(1), output_fd=2)
+
+
+def run(folder: Folder, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
+    try:
+        processes.die_with_parent()
+        _redirect_output(output_fd)
+        _live(folder, rank, Sender(events_fd))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # never unwind into the server's code, or run its exit handlers
+
+
+def _live(folder: Folder, rank: Rank, send: Sender) -> None:
+    job = folder.load()
+    sites = Sites(job.sources, job.cwd)
+    pid = os.getpid()
+    ending: Ending
+    with folder.stack(rank).open("wb") as dumps:
+        faulthandler.enable(dumps)
+        if DUMP_SIGNAL:
+            faulthandler.register(DUMP_SIGNAL, dumps)
+        try:
+            _become(job, folder, rank)
+            rendezvous.prepare(folder, rank, job.is_script)
+            with closing(Observer(Recorder(rank, send, sites, job.began), send)):
+                send(Started(pid))
+                ending = _call(job, rank, send, sites)
+        except BaseException as error:
+            ending = _describe(error, sites)
+        if os.getpid() != pid:  # the function forked, and this is its child
+            os._exit(0)
+        _flush()
+        send(ending)
+        # Leaving now would break the connections of peers that are still working.
+        while True:
+            time.sleep(60)
+
+
+def _call(job: Job, rank: Rank, send: Sender, sites: Sites) -> Returned:
+    if job.debug:
+        job.debug.prepare(rank)
+    if job.simulated_gpus:
+        gpus.simulate(job.simulated_gpus, send, sites)
+    fn, args, definitions = serialization.unpack_call(job.code)
+    if job.init and job.backend == "nccl":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device)
+    elif job.init:
+        dist.init_process_group("gloo")
+    return Returned(serialization.pack_result(fn(*args), definitions))
+
+
+def _describe(error: BaseException, sites: Sites) -> Ending:
+    frames = traceback.walk_tb(error.__traceback__)
+    stack = sites.own_lines(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code)
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        return Died(code % 256, next(iter(stack), None))
+    details = "".join(traceback.format_exception(error))
+    return Raised(type(error).__name__, _message(error), stack, details)
+
+
+def _message(error: BaseException) -> str:
+    if type(error).__name__ == "CheckpointException":  # its text is every rank's whole traceback
+        causes = (cause for cause, _ in getattr(error, "failures", {}).values())
+        return "; ".join(dict.fromkeys(f"{type(cause).__name__}: {cause}" for cause in causes))
+    message = str(error).strip()
+    # DDP knows its unused parameters by position, and only the rank can turn those into names.
+    if unused := explanations.unused_indices(message):
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if isinstance(wrapper := frame.f_locals.get("self"), DistributedDataParallel):
+                names = [
+                    name
+                    for name, parameter in wrapper.module.named_parameters()
+                    if parameter.requires_grad and name not in wrapper.parameters_to_ignore
+                ]
+                return explanations.naming_unused([n for i, n in enumerate(names) if i in unused])
+    return message
+
+
+def _become(job: Job, folder: Folder, rank: Rank) -> None:
+    """Take on the caller's surroundings, and shed what was inherited from the server."""
+    os.environ.clear()
+    os.environ.update(job.environments[rank])
+    if not job.is_script:  # no exit handlers will run, so temporary files go with the launch
+        os.environ["TMPDIR"] = tempfile.tempdir = str(folder.path)
+    if os.environ.get("PYTHONBREAKPOINT") is None:
+        sys.breakpointhook = debugging.refuse_breakpoint
+    os.chdir(job.cwd)
+    sys.path[:] = job.path
+    sys.argv[:] = job.argv
+    sys.path_importer_cache.clear()
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    multiprocessing.current_process().authkey = os.urandom(32)
+    for filename, source in job.sources.items():
+        linecache.cache[filename] = (0, None, list(source.lines), filename)
+    threads = os.environ["OMP_NUM_THREADS"]
+    torch.set_num_threads(max(int(threads), 1) if threads.isdigit() else 1)
+    if not job.is_script and job.world_size > capacity().cores:
+        processes.stop_preempting()
+    dist.set_debug_level_from_env()
+    # Forked ranks would all draw the same numbers, which hides the bugs of real ones.
+    torch.default_generator.seed()
+    numpy.random.seed()
+
+
+def _redirect_output(fd: int) -> None:
+    """Send both streams to one pipe, at the level of descriptors so that C's output goes too."""
+    for stream in (1, 2):
+        os.dup2(fd, stream)
+    if fd > 2:
+        os.close(fd)
+    for name, stream in (("stdout", 1), ("stderr", 2)):
+        raw = io.FileIO(stream, "w", closefd=False)
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+
+
+def _flush() -> None:
+    if sys.platform != "win32":
+        ctypes.CDLL(None).fflush(None)

@@ -1,0 +1,126 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from ddplab import launch
+from ddplab.instrument.checksums import ParameterSum
+from tests.analysis.findings.training import network, only_finding, step, wrapped
+from tests.programs import failure, run_case
+
+KIND = "replicas-diverged"
+
+
+def test_a_bypassed_wrapper_is_found_and_shown(capsys):
+    (finding,) = run_case("bypass_wrapper").findings
+    assert (finding.kind, finding.ranks) == (KIND, (0, 1))
+    assert "after step 1: on rank 1, `weight` and 1 more" in str(finding)
+    assert "opt.step()" in str(finding)
+    assert "Call the wrapper" in str(finding)
+    assert capsys.readouterr().out == f"{finding}\n"
+
+
+def test_a_wrapper_that_was_thrown_away():
+    def main():
+        model = network()
+        DDP(model)
+        step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+    assert "after step 1" in only_finding(main, KIND)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_the_first_step_parameter_and_rank_are_named(dtype):
+    def main():
+        model = DDP(network().to(dtype))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for number in range(1, 40):
+            step(model, optimizer, torch.randn(4, 3, dtype=dtype))
+            if number == 23 and dist.get_rank() == 2:
+                with torch.no_grad():
+                    model.module[2].weight[0, 3] += 1
+
+    text = only_finding(main, KIND, world_size=3)
+    assert "after step 23: on rank 2, `2.weight` differed from rank 0's" in text
+
+
+def test_a_learning_rate_that_differs():
+    def main():
+        step(*wrapped(lr=0.1 * (1 + dist.get_rank())))
+
+    assert "something local followed" in only_finding(main, KIND)
+
+
+@pytest.mark.parametrize("steps", [7, 8, 20])
+@pytest.mark.parametrize("bypass", [False, True])
+def test_drift_that_begins_late_is_dated_exactly_even_in_the_last_step(steps, bypass):
+    def main():
+        model, optimizer = wrapped()
+        for number in range(1, steps + 1):
+            if number == 7 and not bypass:
+                optimizer.param_groups[0]["lr"] *= 1 + dist.get_rank()
+            step(model.module if bypass and number >= 7 else model, optimizer)
+
+    text = only_finding(main, KIND)
+    assert "after step 7:" in text
+    assert ("Call the wrapper" if bypass else "something local followed") in text
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_update_on_one_rank_only(by_hand):
+    def main():
+        model, optimizer = wrapped()
+        for _ in range(3):
+            model(torch.randn(4, 3)).sum().backward()
+            if dist.get_rank() == 0 and by_hand:
+                model.module[0].bias.data -= 0.1
+            elif dist.get_rank() == 0:
+                optimizer.step()
+
+    assert "after step 1:" in only_finding(main, KIND)
+
+
+def test_weights_loaded_on_one_rank_after_wrapping():
+    def main():
+        model, optimizer = wrapped()
+        if dist.get_rank() == 0:
+            model.module.load_state_dict(network().state_dict())
+        step(model, optimizer)
+
+    assert "before the first step" in only_finding(main, KIND)
+
+
+def test_drift_inside_one_subgroup_names_its_ranks():
+    def main():
+        team = dist.get_rank() // 2
+        groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+        model, optimizer = wrapped(process_group=groups[team])
+        step(model.module if team else model, optimizer)
+
+    assert [finding.ranks for finding in launch(main, world_size=4).findings] == [(2, 3)]
+
+
+def test_a_failed_run_keeps_its_findings_and_diagnose_false_has_none():
+    def main():
+        model, optimizer = wrapped()
+        step(model.module, optimizer)
+        dist.barrier()
+        raise ValueError
+
+    assert [finding.kind for finding in failure(main).run.findings] == [KIND]
+    assert failure(main, diagnose=False).run.findings == []
+
+
+def test_a_parameters_sum_follows_it_when_it_changes_or_moves():
+    parameter = torch.nn.Parameter(torch.ones(3))
+    checksum = ParameterSum(parameter)
+    sums = [checksum()]
+    for change in (
+        lambda: parameter.data.add_(1),
+        lambda: setattr(parameter, "data", torch.full((3,), 0.3)),
+        lambda: setattr(parameter, "data", parameter.data.double()),
+    ):
+        change()
+        sums.append(checksum())
+        assert sums[-1] == ParameterSum(torch.nn.Parameter(parameter.detach().clone()))()
+    assert len(set(sums)) == 4

@@ -1,0 +1,93 @@
+"""Proves each check: its starter fails, right answers pass, and wrong ones get their diagnosis."""
+
+import ast
+import importlib
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+
+from ddpgrade import CheckFailed, check
+from ddpgrade.checking.exercise import all_exercises
+from tests.answers.kit import ANSWERS
+from tests.masters.lessons import tasks
+
+ROOT = Path(__file__).parents[2]
+for file in sorted((ROOT / "tests" / "answers").glob("*.py")):
+    importlib.import_module(f"tests.answers.{file.stem}")
+
+EXERCISES = {exercise.id: exercise for exercise in all_exercises()}
+RIGHT = [answer for answer in ANSWERS if answer.diagnosis is None]
+WRONG = [answer for answer in ANSWERS if answer.diagnosis is not None]
+
+
+def name(value):
+    if isinstance(value, str):
+        return f"{EXERCISES[value].lesson}-{value}"
+    return f"{name(value.exercise)}-{value.code.__name__}"
+
+
+def marked(answers):
+    return [pytest.param(answer, marks=[pytest.mark.slow] * answer.slow) for answer in answers]
+
+
+def test_exercise_ids_are_unique():
+    assert len({id(exercise) for exercise in all_exercises()}) == len(EXERCISES)
+
+
+@pytest.mark.parametrize("exercise", EXERCISES, ids=name)
+def test_exercise_has_hints_three_ranks_and_enough_answers(exercise):
+    assert len(EXERCISES[exercise].hints) >= 3
+    assert 3 in EXERCISES[exercise].world_sizes
+    assert sum(answer.exercise == exercise for answer in RIGHT) >= 2
+    assert len({answer.diagnosis for answer in WRONG if answer.exercise == exercise}) >= 4
+
+
+@pytest.mark.parametrize("answer", marked(RIGHT), ids=name)
+def test_right_answer_passes(answer, capfd):
+    generator = torch.get_rng_state()
+    check(answer.exercise, answer.code)
+    assert torch.equal(torch.get_rng_state(), generator)  # the notebook's draws stay as they were
+    out, err = capfd.readouterr()
+    assert out.startswith(f"{answer.exercise}: passed on ")
+    assert err == ""  # nbgrader gives zero to a test cell that writes to stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answer", RIGHT, ids=name)
+def test_right_answer_passes_on_other_values(answer, capsys):
+    check(answer.exercise, answer.code, seed=7, world_sizes=(4,))
+    assert "passed on 4 ranks" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("answer", marked(WRONG), ids=name)
+def test_wrong_answer_gets_its_diagnosis(answer):
+    with pytest.raises(CheckFailed) as failure:
+        check(answer.exercise, answer.code)
+    print(failure.value)  # for reading the verdicts with -s
+    assert answer.diagnosis in str(failure.value)
+
+
+@pytest.mark.parametrize("exercise", EXERCISES, ids=name)
+def test_starter_fails(exercise):
+    lesson = EXERCISES[exercise].lesson
+    notebook = nbformat.read(ROOT / "notebooks" / lesson / f"{lesson}.ipynb", as_version=4)
+    answer, namespace = tasks(notebook)[exercise], {"__name__": "__main__"}
+    for cell in notebook.cells:
+        if cell.cell_type != "code" or cell.source.startswith("%%"):
+            continue
+        if cell.metadata.get("nbgrader", {}).get("grade_id") == answer:
+            exec(cell.source, namespace)
+            break
+        kinds = (ast.Import, ast.ImportFrom)
+        if cell.metadata.get("nbgrader", {}).get("solution"):
+            kinds += (ast.ClassDef,)  # a later answer may inherit from it
+        needed = [node for node in ast.parse(cell.source).body if isinstance(node, kinds)]
+        exec(compile(ast.Module(needed, []), "<earlier cells>", "exec"), namespace)
+    # The check names the answer: `overlap_ddp` is a class, and so is called `OverlapDDP`.
+    sources = "\n".join(cell.source for cell in notebook.cells)
+    starter = re.search(rf'\bcheck\(\s*"{exercise}",\s*(\w+)', sources)[1]
+    with pytest.raises(CheckFailed, match="not written yet"):
+        check(exercise, namespace[starter])
