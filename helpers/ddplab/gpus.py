@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddplab.analysis.words import counted
 from ddplab.instrument import stack, torch_private
-from ddplab.trace.events import Event, GpuRequest
+from ddplab.trace.events import Event, GpuRequest, Refusal
 from ddplab.trace.sites import Sites
 
 _Device = torch.device
@@ -106,11 +106,12 @@ def _never_start_cuda() -> list[tuple[Any, str]]:
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
+    error = RuntimeError(
         "these GPUs are simulated, and this line needs a real one. They support set_device, "
         "current_device, device_count, .to, .cuda, device_ids and map_location. Make the tensor "
         "on the CPU and move it with .to(device)."
     )
+    raise Refusal("needs-real-gpu").attach(error)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -158,10 +159,11 @@ class _Node:
             return None
         gpu = self._current if device.index is None else device.index
         if gpu >= self._count:
-            raise RuntimeError(
+            error = RuntimeError(
                 f"CUDA error: invalid device ordinal (simulated). This node has "
                 f"{counted(self._count, 'GPU')}, numbered from 0, and there is no cuda:{gpu}."
             )
+            raise Refusal("no-such-gpu", gpu).attach(error)
         return gpu
 
     def device_count(self, original: Any) -> int:
@@ -259,7 +261,8 @@ class _Node:
                 else "DDP would send the inputs there, and the first forward pass would find "
                 "tensors on two devices."
             )
-            raise RuntimeError(
+            error = RuntimeError(
                 f"the model is on cuda:{gpu} (simulated), but device_ids names {device!r}. {why}"
             )
+            raise Refusal("wrong-device-ids", named).attach(error)
         self._record("device_ids", named)

@@ -41,7 +41,7 @@ def exception(record: Record, *, victims: bool = False) -> Diagnosis | None:
         if rank not in alike
     }
     rows = (*evidence, *merged(others))
-    return Diagnosis("exception", tuple(raised), cause, rows, explain(error.message))
+    return Diagnosis("exception", tuple(raised), cause, rows, explain(error.message), raised=raised)
 
 
 def _lost_peer(error: Raised) -> bool:
@@ -66,7 +66,7 @@ def death(record: Record) -> Diagnosis | None:
     else:
         advice = "That is a crash in compiled code. The rank's last output may say more."
     cause = f"{name_ranks(dead).capitalize()} died without returning."
-    return Diagnosis("died", tuple(dead), cause, merged(evidence), advice)
+    return Diagnosis("died", tuple(dead), cause, merged(evidence), advice, died=dead)
 
 
 def _how(died: Died) -> str:

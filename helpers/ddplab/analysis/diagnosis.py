@@ -1,13 +1,27 @@
-"""How a diagnosis is laid out: the cause, then each rank's evidence, then what to try."""
+"""Why a launch failed, as fields and as text: the cause, each rank's evidence, what to try."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal
 
 from ddplab.analysis.words import listed
-from ddplab.trace.events import Call, Rank, SourceLine
+from ddplab.trace.events import Call, Died, Raised, Rank, SourceLine
 
 Kind = Literal["exception", "died", "deadlock", "mismatch", "timeout"]
+
+
+class Mismatch(Enum):
+    """What the ranks disagree about, in a call that should be the same on all of them."""
+
+    OPS = auto()
+    SHAPES = auto()
+    DTYPES = auto()
+    ROOTS = auto()
+    REDUCTIONS = auto()
+    MEMBERS = auto()  # of new_group
+    RANK = auto()  # given to init_process_group
+    WORLD_SIZE = auto()  # given to init_process_group
 
 
 @dataclass(frozen=True)
@@ -45,13 +59,25 @@ class Report:
 
 @dataclass(frozen=True)
 class Diagnosis(Report):
-    """Why a launch failed."""
+    """Why a launch failed.
+
+    `cause`, `evidence` and `advice` are for people to read. Code decides by the other fields.
+    """
 
     kind: Kind
     ranks: tuple[Rank, ...]
     cause: str
     evidence: tuple[Evidence, ...] = ()
     advice: str = ""
+    mismatch: Mismatch | None = None
+    calls: tuple[Call, ...] = ()  # the calls that don't match, or that ranks are stuck in
+    raised: Mapping[Rank, Raised] = field(default_factory=dict, hash=False)  # in rank order
+    died: Mapping[Rank, Died] = field(default_factory=dict, hash=False)
+
+    @property
+    def error(self) -> Raised | None:
+        """The lowest rank's exception, which is the one that `cause` quotes."""
+        return next(iter(self.raised.values()), None)
 
 
 def name_ranks(ranks: Iterable[Rank]) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from ddplab.analysis.diagnosis import Diagnosis, Evidence, merged, name_ranks, of_call
-from ddplab.analysis.pairing import Meeting, difference
+from ddplab.analysis.diagnosis import Diagnosis, Evidence, Mismatch, merged, name_ranks, of_call
+from ddplab.analysis.pairing import MatchedCalls, difference
 from ddplab.analysis.record import Record
 from ddplab.analysis.stuck import abandoned_calls, blocking_calls, stuck_calls
 from ddplab.analysis.words import listed
@@ -19,62 +19,68 @@ _DDP_ORIGINS = (events.DDP_GRADIENT_SYNC, events.DDP_BUFFER_BROADCAST, events.DD
 
 # For each kind of difference: how to name it, and what to try.
 _DIFFERENCES = {
-    "op": ("the ranks are in different collectives", _SAME_ORDER),
-    "shape": (
+    Mismatch.OPS: ("the ranks are in different collectives", _SAME_ORDER),
+    Mismatch.SHAPES: (
         "the ranks passed tensors of different shapes",
         "Every rank's tensor must have the same shape. Choose one that doesn't depend on the "
         "rank's own data, or agree on it first.",
     ),
-    "dtype": (
+    Mismatch.DTYPES: (
         "the ranks passed tensors of different dtypes",
         "The bytes would be read as the wrong type. Give the tensor an explicit dtype: "
         "torch.tensor(0) is int64 and torch.tensor(0.0) is float32.",
     ),
-    "root": (
+    Mismatch.ROOTS: (
         "the ranks name different roots",
         "Every rank passes the same src or dst: the root's rank, not its own.",
     ),
-    "reduction": ("the ranks ask for different reductions", "Every rank passes the same op."),
-    "members": ("the ranks' new_group calls name different members", _EVERY_NEW_GROUP),
+    Mismatch.REDUCTIONS: (
+        "the ranks ask for different reductions",
+        "Every rank passes the same op.",
+    ),
+    Mismatch.MEMBERS: ("the ranks' new_group calls name different members", _EVERY_NEW_GROUP),
 }
 
 
 def mismatch(record: Record) -> Diagnosis | None:
     if not record.pairing.mismatches:
         return None
-    meeting = min(record.pairing.mismatches, key=lambda calls: min(_starts(calls)))
-    calls = [meeting[rank] for rank in sorted(meeting)]
+    matched = min(record.pairing.mismatches, key=lambda calls: min(_starts(calls)))
+    calls = [matched[rank] for rank in sorted(matched)]
     first = calls[0]
     if first.op == "init_process_group":
-        return _wrong_place(meeting, len(record.ranks))
+        return _wrong_place(matched, len(record.ranks))
     found = {difference(a, b) for a in calls for b in calls}
-    cause, advice = next(words for kind, words in _DIFFERENCES.items() if kind in found)
+    what = next(kind for kind in _DIFFERENCES if kind in found)
+    cause, advice = _DIFFERENCES[what]
     if first.op in POINT_TO_POINT:
-        cause = "a send and its recv have different " + ("shapes" if "shape" in found else "dtypes")
+        cause = f"a send and its recv have different {what.name.lower()}"
         advice = "The receiver's tensor must have the size and dtype of the one that is sent."
     elif first.position:
         cause += f" (call {first.position} on {first.group})"
-        if len({(call.site, call.origin) for call in calls}) > 1 and "shape" in found:
+        if len({(call.site, call.origin) for call in calls}) > 1 and Mismatch.SHAPES in found:
             advice = _SAME_ORDER
-        elif "shape" in found and "gather" in first.op:
+        elif Mismatch.SHAPES in found and "gather" in first.op:
             advice = "Exchange the sizes first and pad to the largest, or use all_gather_object."
     evidence = merged({call.rank: of_call(call) for call in calls})
     steps = {call.rank: call.synced_steps for call in calls}
     advice = _ddp_advice(record, calls, steps) or advice
-    return Diagnosis("mismatch", tuple(sorted(meeting)), f"Mismatch: {cause}.", evidence, advice)
+    ranks = tuple(sorted(matched))
+    return Diagnosis("mismatch", ranks, f"Mismatch: {cause}.", evidence, advice, what, tuple(calls))
 
 
-def _starts(meeting: Meeting) -> list[float]:
-    return [call.start for call in meeting.values()]
+def _starts(matched: MatchedCalls) -> list[float]:
+    return [call.start for call in matched.values()]
 
 
-def _wrong_place(meeting: Meeting, world_size: int) -> Diagnosis:
-    claims = {rank: (call.peer, len(call.group.ranks)) for rank, call in meeting.items()}
+def _wrong_place(matched: MatchedCalls, world_size: int) -> Diagnosis:
+    claims = {rank: (call.peer, len(call.group.ranks)) for rank, call in matched.items()}
     evidence = {
-        rank: Evidence((rank,), f"joins as rank {place} of {size}", meeting[rank].site)
+        rank: Evidence((rank,), f"joins as rank {place} of {size}", matched[rank].site)
         for rank, (place, size) in claims.items()
     }
     wrong = tuple(sorted(rank for rank, claim in claims.items() if claim != (rank, world_size)))
+    right_size = all(size == world_size for _, size in claims.values())
     return Diagnosis(
         "mismatch",
         wrong,
@@ -82,6 +88,8 @@ def _wrong_place(meeting: Meeting, world_size: int) -> Diagnosis:
         merged(evidence),
         f"There are {world_size} processes, and each must join under its own RANK, counted over "
         "all nodes.",
+        Mismatch.RANK if right_size else Mismatch.WORLD_SIZE,
+        tuple(matched[rank] for rank in sorted(matched)),
     )
 
 
@@ -109,7 +117,10 @@ def deadlock(record: Record) -> Diagnosis | None:
     steps = {rank: record.ranks[rank].synced_steps for rank in evidence}
     advice = _ddp_advice(record, held.values(), steps) or advice
     ranks = tuple(sorted(evidence))
-    return Diagnosis("deadlock", ranks, f"Deadlock: {cause}.", merged(evidence), advice)
+    stuck = tuple(held[rank] for rank in sorted(held))
+    return Diagnosis(
+        "deadlock", ranks, f"Deadlock: {cause}.", merged(evidence), advice, calls=stuck
+    )
 
 
 def _cycle(waits_for: Mapping[Rank, Collection[Rank]]) -> list[Rank]:

@@ -5,9 +5,11 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ddplab.analysis.diagnosis import Mismatch
 from ddplab.trace.events import GROUP_CREATION, POINT_TO_POINT, Call, Group, Rank, Shape
 
-Meeting = dict[Rank, Call]
+# The calls that stand at one position of a group, by rank.
+MatchedCalls = dict[Rank, Call]
 
 
 class Awaited(NamedTuple):
@@ -17,25 +19,25 @@ class Awaited(NamedTuple):
     any_one: bool = False
 
 
-def difference(a: Call, b: Call) -> str | None:
+def difference(a: Call, b: Call) -> Mismatch | None:
     """What keeps two calls at the same position from being one operation."""
     if a.op in GROUP_CREATION:
-        return "members" if a.group != b.group else None
+        return Mismatch.MEMBERS if a.group != b.group else None
     if a.op != b.op and a.op not in POINT_TO_POINT:
-        return "op"
+        return Mismatch.OPS
     ours, theirs = a.common_shapes, b.common_shapes
     unequal = ours and theirs and ours != theirs
     if unequal and (len(ours) != len(theirs) or not all(map(_compatible, ours, theirs))):
-        return "shape"
+        return Mismatch.SHAPES
     if a.dtype != b.dtype:
-        return "dtype"
+        return Mismatch.DTYPES
     if a.peer != b.peer and a.op not in POINT_TO_POINT:
-        return "root"
-    return "reduction" if a.reduction != b.reduction else None
+        return Mismatch.ROOTS
+    return Mismatch.REDUCTIONS if a.reduction != b.reduction else None
 
 
 def _compatible(a: Shape, b: Shape) -> bool:
-    # A backend sees flat memory, so [6] may meet [2, 3]; [2, 3] meeting [3, 2] is a mistake.
+    # A backend sees flat memory, so [6] may meet [2, 3]; [2, 3] matched [3, 2] is a mistake.
     a, b = (tuple(size for size in shape if size != 1) for shape in (a, b))
     return a == b if len(a) == len(b) else math.prod(a) == math.prod(b)
 
@@ -45,10 +47,10 @@ class Pairing:
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
-        self._meetings: dict[tuple[int, str, int], Meeting] = defaultdict(dict)
+        self._matched: dict[tuple[int, str, int], MatchedCalls] = defaultdict(dict)
         self._unpaired: dict[tuple[Group, Rank | None, Rank | None, int, str], deque[Call]] = {}
         self._open: dict[tuple[Rank, int], Call] = {}
-        self.mismatches: list[Meeting] = []
+        self.mismatches: list[MatchedCalls] = []
 
     def add(self, call: Call) -> None:
         self._open[call.rank, call.index] = call
@@ -65,29 +67,29 @@ class Pairing:
         return self._open.get((rank, index))
 
     def is_mismatched(self, call: Call) -> bool:
-        return any(meeting.get(call.rank) is call for meeting in self.mismatches)
+        return any(matched.get(call.rank) is call for matched in self.mismatches)
 
     def awaited(self, call: Call) -> Awaited:
         others = frozenset(call.group.ranks) - {call.rank}
         if call.op not in POINT_TO_POINT:
-            return Awaited(others - self._meetings[_slot(call)].keys())
+            return Awaited(others - self._matched[_slot(call)].keys())
         if call.peer is None:
             return Awaited(others, any_one=True)
         return Awaited(frozenset({call.peer}))
 
     def _add_collective(self, call: Call) -> None:
-        meeting = self._meetings[_slot(call)]
-        other = next(iter(meeting.values()), call)
-        meeting[call.rank] = call
-        if self.mismatches and any(meeting is known for known in self.mismatches):
+        matched = self._matched[_slot(call)]
+        other = next(iter(matched.values()), call)
+        matched[call.rank] = call
+        if self.mismatches and any(matched is known for known in self.mismatches):
             return
         if (other is not call and difference(other, call)) or self._claims_wrong_place(call):
-            self._note_mismatch(meeting)
-        elif meeting.keys() >= set(call.group.ranks):
-            for member in meeting.values():
+            self._note_mismatch(matched)
+        elif matched.keys() >= set(call.group.ranks):
+            for member in matched.values():
                 self._open.pop((member.rank, member.index), None)
             if call.op not in GROUP_CREATION:  # a rank outside a new group may get here later
-                del self._meetings[_slot(call)]
+                del self._matched[_slot(call)]
         elif call.rank not in call.group.ranks:
             del self._open[call.rank, call.index]
 
@@ -121,13 +123,13 @@ class Pairing:
         else:
             del self._open[call.rank, call.index], self._open[partner.rank, partner.index]
 
-    def _note_mismatch(self, meeting: Meeting) -> None:
+    def _note_mismatch(self, matched: MatchedCalls) -> None:
         # Later mismatches on a group follow from its first, and there may be thousands.
-        group = next(iter(meeting.values())).group
+        group = next(iter(matched.values())).group
         if len(self.mismatches) < 32 or all(
             call.group != group for known in self.mismatches for call in known.values()
         ):
-            self.mismatches.append(meeting)
+            self.mismatches.append(matched)
 
 
 def _slot(call: Call) -> tuple[int, str, int]:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 from ddplab.instrument.torch_private import DDP_CALLERS
-from ddplab.trace.events import DDP_GRADIENT_SYNC, SourceLine
+from ddplab.trace import events
+from ddplab.trace.events import SourceLine
 from ddplab.trace.sites import Sites, is_users
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -21,11 +22,11 @@ _STACKS_KEPT = 2000
 
 # Parts of a path under torch/, and the feature that lives there.
 _FEATURES = {
-    os.path.join("algorithms", "join"): "Join",
-    os.path.join("algorithms", "ddp_comm_hooks"): DDP_GRADIENT_SYNC,
-    os.path.join("optim", "zero_redundancy"): "ZeroRedundancyOptimizer",
-    os.path.join("distributed", "fsdp"): "FSDP",
-    os.path.join("distributed", "checkpoint"): "distributed checkpoint",
+    os.path.join("algorithms", "join"): events.JOIN,
+    os.path.join("algorithms", "ddp_comm_hooks"): events.DDP_GRADIENT_SYNC,
+    os.path.join("optim", "zero_redundancy"): events.ZERO,
+    os.path.join("distributed", "fsdp"): events.FSDP,
+    os.path.join("distributed", "checkpoint"): events.DISTRIBUTED_CHECKPOINT,
 }
 
 

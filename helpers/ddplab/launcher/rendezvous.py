@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ddplab.instrument import torch_private
 from ddplab.launcher.job import Folder
-from ddplab.trace.events import Rank
+from ddplab.trace.events import Rank, Refusal
 
 _served: list[dist.Store] = []  # a store serves for as long as it is held
 
@@ -29,11 +29,12 @@ def prepare(folder: Folder, rank: Rank, is_script: bool) -> None:
 
     def connect(host: str, port: int, proceed: Callable[[int], dist.Store]) -> dist.Store:
         if host not in ("127.0.0.1", "localhost") or str(port) not in ports:
-            raise ValueError(
+            error = ValueError(
                 "init_process_group was pointed at an address where no store is listening, and "
                 "would wait there for 30 minutes. The launcher sets MASTER_ADDR and MASTER_PORT; "
                 "use them as they are."
             )
+            raise Refusal("no-store").attach(error)
         # From torch 2.14, rank 0 serves a store of its own unless these name the one it is given.
         with _environment(MASTER_ADDR=host, MASTER_PORT=served_port):
             store = proceed(int(served_port))

@@ -29,7 +29,7 @@ from ddplab.launcher.capacity import capacity
 from ddplab.launcher.job import Folder, Job
 from ddplab.launcher.stacks import DUMP_SIGNAL
 from ddplab.trace.codec import Sender
-from ddplab.trace.events import Died, Ending, Raised, Rank, Returned, Started
+from ddplab.trace.events import Died, Ending, Raised, Rank, Refusal, Returned, Started
 from ddplab.trace.sites import Sites
 
 
@@ -100,7 +100,7 @@ def _describe(error: BaseException, sites: Sites) -> Ending:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return Died(code % 256, next(iter(stack), None))
     details = "".join(traceback.format_exception(error))
-    return Raised(type(error).__name__, _message(error), stack, details)
+    return Raised(type(error).__name__, _message(error), stack, details, Refusal.of(error))
 
 
 def _message(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The record of a run: plain data that a rank sends and everything else reads."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 Rank = int
 Shape = tuple[int, ...]
@@ -13,6 +14,12 @@ DDP_CONSTRUCTION = "DDP's construction"
 DDP_BUFFER_BROADCAST = "DDP's buffer broadcast in forward"
 DDP_BUCKET_REBUILD = "DDP's bucket rebuild"
 DDP_GRADIENT_SYNC = "DDP's gradient sync"
+DDP_ORIGINS = (DDP_CONSTRUCTION, DDP_BUFFER_BROADCAST, DDP_BUCKET_REBUILD, DDP_GRADIENT_SYNC)
+# Values of `Call.origin` for PyTorch's other features.
+JOIN = "Join"
+ZERO = "ZeroRedundancyOptimizer"
+FSDP = "FSDP"
+DISTRIBUTED_CHECKPOINT = "distributed checkpoint"
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,11 @@ class Call:
     waited: float | None = None  # when the rank began to wait for it
     end: float | None = None  # when that wait was over
 
+    @property
+    def is_object_collective(self) -> bool:
+        """Whether it is part of a call such as `all_gather_object`, which `origin` then names."""
+        return (self.origin or "").endswith(("_object", "_object_list"))
+
     def again(self, index: int, position: int, synced_steps: int, start: float) -> "Call":
         """The same call, made at another point of the run."""
         return self._with(index=index, position=position, synced_steps=synced_steps, start=start)
@@ -111,6 +123,26 @@ class Returned:
     value: bytes
 
 
+Error = TypeVar("Error", bound=BaseException)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why ddplab itself raised an error in a rank. `gpu` is the one that was asked for."""
+
+    reason: Literal["no-store", "no-such-gpu", "wrong-device-ids", "needs-real-gpu"]
+    gpu: int | None = None
+
+    def attach(self, error: Error) -> Error:
+        """`error`, marked. It keeps the type that PyTorch would have raised."""
+        vars(error)["ddplab_refusal"] = self
+        return error
+
+    @staticmethod
+    def of(error: BaseException) -> "Refusal | None":
+        return vars(error).get("ddplab_refusal")
+
+
 @dataclass(frozen=True)
 class Raised:
     """The function raised. `stack` holds the user's own lines, innermost first."""
@@ -119,6 +151,7 @@ class Raised:
     message: str
     stack: tuple[SourceLine, ...]
     traceback: str = ""
+    refusal: Refusal | None = None
 
 
 @dataclass(frozen=True)
