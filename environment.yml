@@ -7,6 +7,7 @@ dependencies:
   - python=3.11
   - pytorch-cpu=2.13.0
   - anywidget>=0.9.18
+  - charset-normalizer>=3.4
   - cloudpickle>=3.1
   - debugpy>=1.8
   - filelock>=3.13
@@ -19,6 +20,7 @@ dependencies:
   - numpy>=2
   - packaging>=23
   - psutil>=6
+  - pydantic>=2.9
   - pygments>=2.17
   - python-dateutil>=2.8
   - rich>=13
