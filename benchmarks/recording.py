@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from ddplab import launch
-from ddplab.torchrun import kill_all
+from ddplab.launcher.processes import kill_tree
 
 JOB = Path(__file__).with_name("timed_steps.py")
 STOCK = "import sys; from ddplab.torchrun import torchrun; torchrun(*sys.argv[1:], timeout=3600)"
@@ -59,7 +59,7 @@ def job(recorded: bool, batch: int) -> Iterator[Callable[[int], float]]:
                 turn(60)  # to warm up
                 yield turn
         finally:
-            kill_all([started])
+            kill_tree([started])
             started.wait()
 
 

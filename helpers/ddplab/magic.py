@@ -14,7 +14,7 @@ import cloudpickle
 from ddplab.display import error_lines, shell
 from ddplab.launcher.api import launch
 from ddplab.launcher.run import LaunchError
-from ddplab.launcher.serialization import Unshippable
+from ddplab.launcher.serialization import SerializationError
 
 _USAGE = (
     "%%ranks N [--nodes N] [--simulated-gpus N] [--backend nccl] [--timeout SECONDS] "
@@ -52,7 +52,7 @@ def ranks(line: str, cell: str) -> None:
         if keep:
             notebook[keep] = error.run
         raise
-    except Unshippable as error:
+    except SerializationError as error:
         raise RanksError(str(error).replace("inside the function", "inside the cell")) from None
     except (ValueError, RuntimeError) as error:  # launch has refused an option
         raise RanksError(str(error)) from error

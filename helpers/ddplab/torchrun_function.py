@@ -47,10 +47,10 @@ def call_under_torchrun(
     """`fn(*args)` joins its own group, as a script would. A failure raises `TorchrunError`."""
     if nodes < 1 or world_size % nodes:
         raise ValueError(f"{world_size} ranks can't be spread evenly over {nodes} nodes.")
-    shipment = serialization.pack_call(fn, args)
+    packed = serialization.pack_call(fn, args)
     with tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as path:
         folder = Path(path).absolute()
-        (folder / "call").write_bytes(pickle.dumps((sys.path, shipment.sources, shipment.code)))
+        (folder / "call").write_bytes(pickle.dumps((sys.path, packed.sources, packed.code)))
         script = folder / "script.py"
         script.write_text(_SCRIPT.format(folder=str(folder)), encoding="utf-8")
         job = torchrun(
@@ -64,7 +64,7 @@ def call_under_torchrun(
         files = [folder / f"result-{rank}" for rank in range(world_size)]
         if missing := [rank for rank, file in enumerate(files) if not file.exists()]:
             raise TorchrunError(f"Rank {missing[0]} ended its process without returning.", job)
-        results = [serialization.unpack_result(f.read_bytes(), shipment.definitions) for f in files]
+        results = [serialization.unpack_result(f.read_bytes(), packed.definitions) for f in files]
     return Outcome(results, job.attempts[-1].output, len(job.attempts) - 1)
 
 

@@ -57,7 +57,7 @@ def _fingerprint(answer: Any) -> bytes | None:
     """It covers the notebook's helpers and values that the answer uses, as they are now."""
     try:
         return hashlib.sha256(serialization.pack_call(answer, ()).code).digest()
-    except serialization.Unshippable:
+    except serialization.SerializationError:
         return None
 
 

@@ -12,7 +12,7 @@ from ddpgrade.checking.verdict import Wrong
 from ddplab import LaunchError, Run, launch
 from ddplab.analysis.words import counted
 from ddplab.display import labelled
-from ddplab.launcher.serialization import Unshippable
+from ddplab.launcher.serialization import SerializationError
 from ddplab.torchrun import TorchrunError, TorchrunTimeout
 from ddplab.torchrun_function import Outcome, call_under_torchrun
 
@@ -127,7 +127,7 @@ class Trial:
             self.last_run = launch(
                 probe, self.answer, *args, timeout=timeout, quiet=True, **options
             )
-        except Unshippable as error:
+        except SerializationError as error:
             raise Wrong("it can't be sent to the ranks.", str(error)) from None
         except LaunchError as error:
             self.last_run = error.run

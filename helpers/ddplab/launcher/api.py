@@ -6,9 +6,9 @@ from typing import Any, Literal
 from ddplab.display import show_diagnosis, show_note, show_output
 from ddplab.launcher import arguments, debugging, placement, serialization
 from ddplab.launcher.execution import execute
-from ddplab.launcher.job import Job
 from ddplab.launcher.output import Output
 from ddplab.launcher.run import LaunchError, Run
+from ddplab.launcher.spec import LaunchSpec
 
 
 def launch(
@@ -51,10 +51,10 @@ def launch(
     method = arguments.choose_start_method(start_method, backend)
     debug = debugging.request(debug_rank, debug_port, world_size)
     gpus = placement.gpus_for_nccl(world_size) if backend == "nccl" else []
-    shipment = serialization.pack_call(fn, args)
-    job = Job(
-        code=shipment.code,
-        sources=shipment.sources,
+    packed = serialization.pack_call(fn, args)
+    spec = LaunchSpec(
+        code=packed.code,
+        sources=packed.sources,
         environments=[
             placement.environment(rank, world_size, nodes, gpus) for rank in range(world_size)
         ],
@@ -70,7 +70,7 @@ def launch(
         show_note(debug.invitation())
     outputs = [Output() for _ in range(world_size)]
     try:
-        run = execute(job, shipment.definitions, method, outputs, None if quiet else show_output)
+        run = execute(spec, packed.definitions, method, outputs, None if quiet else show_output)
     except LaunchError as error:
         _show_findings(error.run, quiet)
         raise error.with_traceback(None) from None

@@ -1,4 +1,4 @@
-"""Carrying out a job: from starting its ranks to a `Run`, or a `LaunchError`."""
+"""Carrying out a spec: from starting its ranks to a `Run`, or a `LaunchError`."""
 
 import tempfile
 import time
@@ -10,36 +10,36 @@ from typing import Any
 
 from ddplab.launcher import serialization
 from ddplab.launcher.forked import ForkedRanks
-from ddplab.launcher.job import Folder, Job
+from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output, readable, without_gloo_abort
-from ddplab.launcher.progress import Progress
 from ddplab.launcher.run import LaunchError, Run
 from ddplab.launcher.spawned import SpawnedRanks
+from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.launcher.supervisor import Supervisor
 from ddplab.trace.events import Raised, Returned
 
 
 def execute(
-    job: Job,
+    spec: LaunchSpec,
     definitions: list[Any],
     method: str,
     outputs: Sequence[Output],
     show: Callable[[list[list[str]]], None] | None = None,
 ) -> Run:
-    """`show` gets the ranks' output however the job ends, even by an interrupt."""
+    """`show` gets the ranks' output however the spec ends, even by an interrupt."""
     with (
         tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as path,
-        closing(Progress()) as progress,
+        closing(LiveStatus()) as status,
     ):
-        folder = Folder(Path(path).absolute())
+        folder = LaunchFolder(Path(path).absolute())
         ranks = ForkedRanks(folder) if method == "fork" else SpawnedRanks(folder)
-        folder.save(replace(job, began=time.time()))
-        supervisor = Supervisor(job, folder, outputs, progress)
+        folder.save(replace(spec, began=time.time()))
+        supervisor = Supervisor(spec, folder, outputs, status)
         diagnosis = None
         try:
             diagnosis = supervisor.run(ranks)
         finally:
-            output = [readable(kept.lines(), job.sources) for kept in outputs]
+            output = [readable(kept.lines(), spec.sources) for kept in outputs]
             if diagnosis and diagnosis.kind == "mismatch":
                 output = [without_gloo_abort(lines) for lines in output]
             if show:
@@ -58,13 +58,13 @@ def execute(
         spans=[list(rank.spans) for rank in known],
         gpu_requests=[rank.gpu_requests for rank in known],
         findings=supervisor.collector.findings(),
-        nodes=job.nodes,
-        simulated_gpus=job.simulated_gpus,
+        nodes=spec.nodes,
+        simulated_gpus=spec.simulated_gpus,
         diagnosis=diagnosis,
     )
     if diagnosis:
         tracebacks = {
-            rank: "\n".join(readable(ending.traceback.splitlines(), job.sources))
+            rank: "\n".join(readable(ending.traceback.splitlines(), spec.sources))
             for rank, ending in enumerate(rank.ending for rank in known)
             if isinstance(ending, Raised)
         }

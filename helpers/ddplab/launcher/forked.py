@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ddplab.launcher import processes
-from ddplab.launcher.job import Folder
+from ddplab.launcher.spec import LaunchFolder
 
 
-class _Server:
+class ForkServer:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the server)
@@ -65,17 +65,17 @@ class _Server:
         self.process.wait()
 
 
-_server: _Server | None = None
+_server: ForkServer | None = None
 _lock = threading.RLock()
 
 
-def warm_up() -> _Server:
+def warm_up() -> ForkServer:
     """Start the server if it isn't running, without waiting for it."""
     global _server
     with _lock:
         if _server is None or not _server.is_alive():
             shut_down()
-            _server = _Server()
+            _server = ForkServer()
         return _server
 
 
@@ -102,7 +102,7 @@ if hasattr(os, "register_at_fork"):
 class ForkedRanks:
     """One launch's ranks. Each gets a pair of pipes: for events, and for output."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: LaunchFolder) -> None:
         self._folder = folder
         self._pids: list[int] = []
         with _lock:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ddplab.launcher import processes
-from ddplab.launcher.job import Folder
+from ddplab.launcher.spec import LaunchFolder
 
 
 def main() -> None:
@@ -53,13 +53,13 @@ def _serve(connection: Connection, launches: dict[Path, list[int]]) -> None:
         if request == "start":
             pids = launches[path] = []
             for rank in range(world_size):
-                pids.append(_fork(connection, Folder(path), rank))
+                pids.append(_fork(connection, LaunchFolder(path), rank))
             connection.send(pids)
         else:
             connection.send(_end(launches.pop(path)))
 
 
-def _fork(connection: Connection, folder: Folder, rank: int) -> int:
+def _fork(connection: Connection, folder: LaunchFolder, rank: int) -> int:
     from ddplab.launcher.worker import run
 
     with socket.socket(fileno=os.dup(connection.fileno())) as channel:

@@ -5,10 +5,15 @@ import ctypes
 import os
 import signal
 import sys
+import time
+from collections.abc import Container, Iterable
 from pathlib import Path
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_TO_DIE = 5
 
 
 def python_running(module: str, *args: str) -> list[str]:
@@ -47,10 +52,30 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
+def kill_tree(processes: Iterable[psutil.Process]) -> None:
+    """Kill these processes, their descendants and the process groups that they lead.
+
+    It returns when the processes and their descendants are dead, and leaves the reaping to their
+    parents. One that has already ended is skipped, even if another process now has its pid.
+    """
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.suspend()  # so that it starts nothing while its children are being killed
+            try:
+                kill_tree(process.children())
+            finally:
+                kill_group(process.pid)  # an orphan is in no tree, but stays in its group
+                process.kill()
+            deadline = time.monotonic() + _SECONDS_TO_DIE
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
 def kill_group(pid: int) -> None:
-    """Kill the rank `pid`, which leads its own process group, and all that it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+    """Send SIGKILL to the process group that `pid` leads, if there is one."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
 
 
 def reap_group(pid: int) -> int:
@@ -60,3 +85,11 @@ def reap_group(pid: int) -> int:
         while True:
             os.waitpid(-pid, 0)
     return code
+
+
+def reap_children(keep: Container[int] = ()) -> None:
+    """Reap this process's dead children, adopted ones included, except the pids in `keep`."""
+    for child in psutil.Process().children():
+        if child.pid not in keep:
+            with contextlib.suppress(psutil.Error):
+                child.wait(0)

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from ddplab.instrument import torch_private
-from ddplab.launcher.job import Folder
+from ddplab.launcher.spec import LaunchFolder
 from ddplab.trace.events import Rank, Refusal
 
 _served: list[dist.Store] = []  # a store serves for as long as it is held
 
 
-def prepare(folder: Folder, rank: Rank, is_script: bool) -> None:
+def prepare(folder: LaunchFolder, rank: Rank, is_script: bool) -> None:
     """Make `init_process_group` work in this rank, as many times as it is called."""
     if rank == 0:
         _serve(folder)
@@ -56,7 +56,7 @@ def _environment(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _serve(folder: Folder) -> None:
+def _serve(folder: LaunchFolder) -> None:
     # Left to itself TCPStore listens on every interface, so it gets a socket that is bound.
     listener = socket.create_server(("127.0.0.1", 0), backlog=128)
     port = listener.getsockname()[1]

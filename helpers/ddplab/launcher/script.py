@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ddplab.launcher import arguments, debugging, placement, serialization
 from ddplab.launcher.execution import execute
-from ddplab.launcher.job import Job
 from ddplab.launcher.output import StreamedOutput
 from ddplab.launcher.run import Run
+from ddplab.launcher.spec import LaunchSpec
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
@@ -40,7 +40,7 @@ def run_script(
     # As under torchrun, which some libraries recognise by the run id.
     elastic = {"TORCHELASTIC_RUN_ID": "ddplab", "TORCHELASTIC_RESTART_COUNT": "0"}
     elastic |= {"TORCHELASTIC_MAX_RESTARTS": "0", "ROLE_NAME": "default"}
-    job = Job(
+    spec = LaunchSpec(
         code=serialization.pack_call(_as_main, (os.path.abspath(script),)).code,
         environments=[
             placement.environment(rank, world_size, nodes, gpus=None) | elastic
@@ -55,7 +55,7 @@ def run_script(
         argv=[str(script), *args],
     )
     outputs = [StreamedOutput(rank, world_size) for rank in range(world_size)]
-    return execute(job, [], "spawn", outputs)
+    return execute(spec, [], "spawn", outputs)
 
 
 def _as_main(path: str) -> None:

@@ -24,12 +24,12 @@ from ddplab.launcher.unpicklable import blame
 from ddplab.trace.sites import Source
 
 
-class Unshippable(TypeError):
+class SerializationError(TypeError):
     """The function, or something it uses, can't be pickled."""
 
 
 @dataclass(frozen=True)
-class Shipment:
+class PackedCall:
     """`definitions` are the classes and functions that travel by value."""
 
     code: bytes
@@ -37,21 +37,21 @@ class Shipment:
     definitions: list[Any]
 
 
-def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Shipment:
+def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> PackedCall:
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
         pickler.dump((fn, args))
     except Exception as error:
         culprit = blame(fn, args, lambda value: _Pickler(io.BytesIO()).dump(value))
-        raise Unshippable(
+        raise SerializationError(
             f"{culprit} can't be sent to the ranks ({error}). Each rank is a separate process "
             "that gets a copy of what the function uses. Create this one inside the function."
         ) from None
     definitions = list(pickler.definitions)
     pickler.dump(definitions)  # the pickler remembers them, so this adds only references
     sources = {name: source for name in pickler.filenames if (source := _source(name))}
-    return Shipment(file.getvalue(), sources, definitions)
+    return PackedCall(file.getvalue(), sources, definitions)
 
 
 def unpack_call(code: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[Any]]:

@@ -5,15 +5,15 @@ import os
 import subprocess
 
 from ddplab.launcher import processes
-from ddplab.launcher.job import Folder
+from ddplab.launcher.spec import LaunchFolder
 
-_keepers: set["subprocess.Popen[bytes]"] = set()
+_watchdogs: set["subprocess.Popen[bytes]"] = set()
 
 
 def _forget_in_child() -> None:
-    # A forked child that held a keeper's stdin would keep it from seeing the caller's death.
-    while _keepers:
-        if stdin := _keepers.pop().stdin:
+    # A forked child that held a watchdog's stdin would keep it from seeing the caller's death.
+    while _watchdogs:
+        if stdin := _watchdogs.pop().stdin:
             stdin.close()
 
 
@@ -24,14 +24,14 @@ if hasattr(os, "register_at_fork"):
 class SpawnedRanks:
     """One launch's ranks. Each gets a pair of pipes: for events, and for output."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: LaunchFolder) -> None:
         self._folder = folder
-        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._watchdogs: list[subprocess.Popen[bytes]] = []
 
     def start(self, pipes: list[list[int]]) -> None:
         environments = self._folder.load().environments
         for rank, (events, output) in enumerate(pipes):
-            keeper = subprocess.Popen(
+            watchdog = subprocess.Popen(
                 processes.python_running(
                     "ddplab.launcher.watchdog", str(self._folder.path), str(rank)
                 ),
@@ -42,17 +42,17 @@ class SpawnedRanks:
                 env=environments[rank],
                 start_new_session=True,
             )
-            self._keepers.append(keeper)
-            _keepers.add(keeper)
+            self._watchdogs.append(watchdog)
+            _watchdogs.add(watchdog)
 
     def stop(self) -> list[int | None]:
         """End the ranks and all that they started, and return their exit codes."""
-        for keeper in self._keepers:
-            assert keeper.stdin
-            with contextlib.suppress(OSError), keeper.stdin:
-                keeper.stdin.write(b"x")
-        for keeper in self._keepers:
-            keeper.wait()
-            _keepers.discard(keeper)
-        files = map(self._folder.exit_code, range(len(self._keepers)))
+        for watchdog in self._watchdogs:
+            assert watchdog.stdin
+            with contextlib.suppress(OSError), watchdog.stdin:
+                watchdog.stdin.write(b"x")
+        for watchdog in self._watchdogs:
+            watchdog.wait()
+            _watchdogs.discard(watchdog)
+        files = map(self._folder.exit_code, range(len(self._watchdogs)))
         return [int(file.read_text()) if file.exists() else None for file in files]

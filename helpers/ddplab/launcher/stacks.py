@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Mapping
 
-from ddplab.launcher.job import Folder
+from ddplab.launcher.spec import LaunchFolder
 from ddplab.trace.events import Rank
 
 DUMP_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
@@ -17,7 +17,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
-def request(folder: Folder, pids: Mapping[Rank, int]) -> None:
+def request(folder: LaunchFolder, pids: Mapping[Rank, int]) -> None:
     """Have the ranks dump their stacks, and give them up to a second to do it."""
     if DUMP_SIGNAL is None:
         return
@@ -33,7 +33,7 @@ def request(folder: Folder, pids: Mapping[Rank, int]) -> None:
         previous = sizes
 
 
-def read(folder: Folder, rank: Rank) -> list[tuple[str, int]]:
+def read(folder: LaunchFolder, rank: Rank) -> list[tuple[str, int]]:
     """The main thread's files and lines, innermost first."""
     if not folder.stack(rank).exists():
         return []

@@ -19,10 +19,10 @@ from ddplab.analysis.record import Record
 from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
 from ddplab.launcher.forked import ForkedRanks
-from ddplab.launcher.job import Folder, Job
+from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output
-from ddplab.launcher.progress import Progress
 from ddplab.launcher.spawned import SpawnedRanks
+from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.trace.codec import Decoder
 from ddplab.trace.events import Died, Rank
 from ddplab.trace.observations import Checksums, Inputs, Pass, Wrapped
@@ -49,17 +49,17 @@ _FOR_FINDINGS = (Wrapped, Checksums, Inputs, Pass)
 
 class Supervisor:
     def __init__(
-        self, job: Job, folder: Folder, outputs: Sequence[Output], progress: Progress
+        self, spec: LaunchSpec, folder: LaunchFolder, outputs: Sequence[Output], status: LiveStatus
     ) -> None:
-        self.record = Record(job.world_size)
+        self.record = Record(spec.world_size)
         self.collector = Collector()
-        self._job = job
-        self._cause = root_cause if job.diagnose else plain_failure
+        self._spec = spec
+        self._cause = root_cause if spec.diagnose else plain_failure
         self._outputs = outputs
         self._folder = folder
-        self._progress = progress
-        self._sites = Sites(job.sources, job.cwd)
-        self._decoders = [Decoder() for _ in range(job.world_size)]
+        self._status = status
+        self._sites = Sites(spec.sources, spec.cwd)
+        self._decoders = [Decoder() for _ in range(spec.world_size)]
         self._chunks: queue.Queue[tuple[Rank, bytes]] = queue.Queue(_CHUNKS_QUEUED)
         self._listening = True
         self._interrupted = threading.Event()
@@ -86,7 +86,7 @@ class Supervisor:
     @contextlib.contextmanager
     def _interrupts_noted(self) -> Iterator[None]:
         """Ctrl-C on a script asks where its ranks stand. In a notebook, it just interrupts."""
-        if not self._job.is_script:
+        if not self._spec.is_script:
             yield
             return
         previous = signal.signal(signal.SIGINT, lambda *_: self._interrupted.set())
@@ -132,8 +132,8 @@ class Supervisor:
         ranks = self.record.ranks
         limit: float | None = _STARTUP_SECONDS
         # A rank that is stopped in a debugger looks busy, and may stay so.
-        timeout = None if self._job.debug else self._job.timeout
-        stragglers = math.inf if self._job.debug else _STRAGGLER_SECONDS
+        timeout = None if self._spec.debug else self._spec.timeout
+        stragglers = math.inf if self._spec.debug else _STRAGGLER_SECONDS
         since, started = time.monotonic(), False
         lost_since: float | None = None
         while not self._take_events(leisurely=lost_since is None):
@@ -153,7 +153,7 @@ class Supervisor:
                 return self._give_up(limit)
             else:
                 lost_since = None
-            self._progress.update(self.record, self._outputs)
+            self._status.update(self.record, self._outputs)
         return None
 
     def _take_events(self, leisurely: bool) -> bool:
@@ -168,7 +168,7 @@ class Supervisor:
             for event in self._decoders[rank].feed(chunk) if chunk else [Died()]:
                 if not isinstance(event, _FOR_FINDINGS):
                     self.record.add(rank, event)
-                elif self._job.diagnose:
+                elif self._spec.diagnose:
                     self.collector.add(rank, event)
             if time.monotonic() > until:
                 break

@@ -26,7 +26,7 @@ from ddplab.instrument.observer import Observer
 from ddplab.instrument.recorder import Recorder
 from ddplab.launcher import debugging, processes, rendezvous, serialization
 from ddplab.launcher.capacity import capacity
-from ddplab.launcher.job import Folder, Job
+from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.launcher.stacks import DUMP_SIGNAL
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import Died, Ending, Raised, Rank, Refusal, Returned, Started
@@ -36,10 +36,10 @@ from ddplab.trace.sites import Sites
 def main() -> NoReturn:
     """The entry point of a fresh interpreter, whose stdout is for events and stderr for output."""
     folder, rank = sys.argv[1:]
-    run(Folder(Path(folder)), int(rank), events_fd=os.dup(1), output_fd=2)
+    run(LaunchFolder(Path(folder)), int(rank), events_fd=os.dup(1), output_fd=2)
 
 
-def run(folder: Folder, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
+def run(folder: LaunchFolder, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
     try:
         processes.die_with_parent()
         _redirect_output(output_fd)
@@ -50,9 +50,9 @@ def run(folder: Folder, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
         os._exit(1)  # never unwind into the server's code, or run its exit handlers
 
 
-def _live(folder: Folder, rank: Rank, send: Sender) -> None:
-    job = folder.load()
-    sites = Sites(job.sources, job.cwd)
+def _live(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
+    spec = folder.load()
+    sites = Sites(spec.sources, spec.cwd)
     pid = os.getpid()
     ending: Ending
     with folder.stack(rank).open("wb") as dumps:
@@ -60,11 +60,11 @@ def _live(folder: Folder, rank: Rank, send: Sender) -> None:
         if DUMP_SIGNAL:
             faulthandler.register(DUMP_SIGNAL, dumps)
         try:
-            _become(job, folder, rank)
-            rendezvous.prepare(folder, rank, job.is_script)
-            with closing(Observer(Recorder(rank, send, sites, job.began), send)):
+            set_up_process(spec, folder, rank)
+            rendezvous.prepare(folder, rank, spec.is_script)
+            with closing(Observer(Recorder(rank, send, sites, spec.began), send)):
                 send(Started(pid))
-                ending = _call(job, rank, send, sites)
+                ending = _call(spec, rank, send, sites)
         except BaseException as error:
             ending = _describe(error, sites)
         if os.getpid() != pid:  # the function forked, and this is its child
@@ -76,17 +76,17 @@ def _live(folder: Folder, rank: Rank, send: Sender) -> None:
             time.sleep(60)
 
 
-def _call(job: Job, rank: Rank, send: Sender, sites: Sites) -> Returned:
-    if job.debug:
-        job.debug.prepare(rank)
-    if job.simulated_gpus:
-        gpus.simulate(job.simulated_gpus, send, sites)
-    fn, args, definitions = serialization.unpack_call(job.code)
-    if job.init and job.backend == "nccl":
+def _call(spec: LaunchSpec, rank: Rank, send: Sender, sites: Sites) -> Returned:
+    if spec.debug:
+        spec.debug.prepare(rank)
+    if spec.simulated_gpus:
+        gpus.simulate(spec.simulated_gpus, send, sites)
+    fn, args, definitions = serialization.unpack_call(spec.code)
+    if spec.init and spec.backend == "nccl":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", device_id=device)
-    elif job.init:
+    elif spec.init:
         dist.init_process_group("gloo")
     return Returned(serialization.pack_result(fn(*args), definitions))
 
@@ -121,25 +121,25 @@ def _message(error: BaseException) -> str:
     return message
 
 
-def _become(job: Job, folder: Folder, rank: Rank) -> None:
+def set_up_process(spec: LaunchSpec, folder: LaunchFolder, rank: Rank) -> None:
     """Take on the caller's surroundings, and shed what was inherited from the server."""
     os.environ.clear()
-    os.environ.update(job.environments[rank])
-    if not job.is_script:  # no exit handlers will run, so temporary files go with the launch
+    os.environ.update(spec.environments[rank])
+    if not spec.is_script:  # no exit handlers will run, so temporary files go with the launch
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder.path)
     if os.environ.get("PYTHONBREAKPOINT") is None:
         sys.breakpointhook = debugging.refuse_breakpoint
-    os.chdir(job.cwd)
-    sys.path[:] = job.path
-    sys.argv[:] = job.argv
+    os.chdir(spec.cwd)
+    sys.path[:] = spec.path
+    sys.argv[:] = spec.argv
     sys.path_importer_cache.clear()
     sys.modules["__main__"] = types.ModuleType("__main__")
     multiprocessing.current_process().authkey = os.urandom(32)
-    for filename, source in job.sources.items():
+    for filename, source in spec.sources.items():
         linecache.cache[filename] = (0, None, list(source.lines), filename)
     threads = os.environ["OMP_NUM_THREADS"]
     torch.set_num_threads(max(int(threads), 1) if threads.isdigit() else 1)
-    if not job.is_script and job.world_size > capacity().cores:
+    if not spec.is_script and spec.world_size > capacity().cores:
         processes.stop_preempting()
     dist.set_debug_level_from_env()
     # Forked ranks would all draw the same numbers, which hides the bugs of real ones.

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +19,7 @@ import psutil
 from ddplab.display import error_lines, labelled, show_note, show_output
 from ddplab.launcher import placement
 from ddplab.launcher.output import Output
+from ddplab.launcher.processes import kill_tree
 
 LOOPBACK = "127.0.0.1"
 
@@ -169,23 +169,9 @@ def _run_agents(
             time.sleep(_POLL_SECONDS)
         return None
     finally:
-        kill_all([*agents, *descendants])
+        kill_tree([*agents, *descendants])
         for agent in agents:
             agent.wait()
-
-
-def kill_all(processes: Iterable[psutil.Process]) -> None:
-    """Kill these and their descendants. psutil spares a stranger that has taken over a pid."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.suspend()  # so that it starts nothing while its children are being killed
-            try:
-                kill_all(process.children())
-            finally:
-                process.kill()
-            deadline = time.monotonic() + 5
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.002)
 
 
 def log_file(folder: Path, attempt: int, rank: int, stream: str) -> Path:

@@ -14,7 +14,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import create_backend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
-from ddplab.torchrun import LOOPBACK, kill_all, log_file
+from ddplab.launcher.processes import kill_tree
+from ddplab.torchrun import LOOPBACK, log_file
 
 
 class LoopbackRendezvous(DynamicRendezvousHandler):
@@ -67,7 +68,7 @@ def _end_with(caller: int) -> None:
     """A kernel that is killed can't clean up, so its agents do it themselves."""
     while os.getppid() == caller:
         time.sleep(0.1)
-    kill_all(psutil.Process().children())
+    kill_tree(psutil.Process().children())
     os._exit(1)
 
 

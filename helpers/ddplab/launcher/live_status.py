@@ -15,7 +15,7 @@ _QUIET_SECONDS = 1.0  # most launches are over before there is anything to show
 _REDRAW_SECONDS = 0.3
 
 
-class Progress:
+class LiveStatus:
     """Leaves nothing behind, and shows nothing under nbval or nbgrader, whose outputs it would
     make depend on timing."""
 

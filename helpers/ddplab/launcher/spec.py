@@ -12,7 +12,7 @@ from ddplab.trace.sites import Source
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchSpec:
     """Everything is sent anew with each launch, because the server outlives changes to it."""
 
     code: bytes
@@ -37,16 +37,16 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Folder:
+class LaunchFolder:
     """A launch's private temporary folder."""
 
     path: Path
 
-    def save(self, job: Job) -> None:
-        (self.path / "job").write_bytes(pickle.dumps(job))
+    def save(self, spec: LaunchSpec) -> None:
+        (self.path / "spec").write_bytes(pickle.dumps(spec))
 
-    def load(self) -> Job:
-        return pickle.loads((self.path / "job").read_bytes())
+    def load(self) -> LaunchSpec:
+        return pickle.loads((self.path / "spec").read_bytes())
 
     @property
     def port(self) -> Path:
