@@ -15,9 +15,9 @@ from nbgrader.utils import is_solution
 from traitlets import default
 
 from ddpgrade.classroom.autograde.recover import PART_OF
-from ddpgrade.classroom.autograde.template import exercise_of, grade_id
+from ddpgrade.classroom.autograde.reference import exercise_of, grade_id
 from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.gradebook.record import record_in
+from ddpgrade.classroom.gradebook.grading_record import record_in
 
 _KINDS = {"_visible": "Visible test", "_hidden": "Hidden test", "_test": "Question"}
 _ENVIRONMENT = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

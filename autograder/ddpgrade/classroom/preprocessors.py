@@ -27,7 +27,7 @@ class GradeSubmission(NbGraderPreprocessor):
     """Recover, run and score a submission as `ddpgrade grade --every-cell` does."""
 
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
-        from ddpgrade.classroom.autograde.autograder import Examiner
+        from ddpgrade.classroom.autograde.autograder import Autograder
         from ddpgrade.classroom.autograde.submission import printable
         from ddpgrade.classroom.gradebook.scores import enter_failure, enter_scores
 
@@ -35,10 +35,10 @@ class GradeSubmission(NbGraderPreprocessor):
             resources["nbgrader"].get, ("assignment", "student", "notebook")
         )
         course = Course(Path(CourseDirectory(config=self.config).root), self.config)
-        examiner = Examiner.of(course, lesson, every_cell=True)
-        (template,) = (each for each in examiner.templates if each.name == name)
+        autograder = Autograder.of(course, lesson, every_cell=True)
+        (reference,) = (each for each in autograder.references if each.name == name)
         try:
-            nb = examiner.examine(student, template)
+            nb = autograder.run(student, reference)
         except NotGraded as reason:
             enter_failure(course, lesson, student, printable(str(reason)))
             raise

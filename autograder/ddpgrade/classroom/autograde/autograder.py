@@ -11,8 +11,9 @@ import nbformat
 from nbformat import NotebookNode
 from nbgrader.preprocessors import Execute
 
-from ddpgrade.classroom.autograde.execute import Conditions, execute
-from ddpgrade.classroom.autograde.recover import Recovered, recover
+from ddpgrade.classroom.autograde.execute import RunSettings, execute
+from ddpgrade.classroom.autograde.recover import RecoveredNotebook, recover
+from ddpgrade.classroom.autograde.reference import ReferenceNotebook, load_references
 from ddpgrade.classroom.autograde.sandbox import MB, PACKAGES, Sandbox
 from ddpgrade.classroom.autograde.submission import (
     digest,
@@ -22,83 +23,84 @@ from ddpgrade.classroom.autograde.submission import (
     read_cells,
     unusable_id,
 )
-from ddpgrade.classroom.autograde.template import Template, templates
 from ddpgrade.classroom.course import Course, NotGraded
-from ddpgrade.classroom.gradebook.record import KEY, Record, read_json, record_in
+from ddpgrade.classroom.gradebook.grading_record import KEY, GradingRecord, read_json, record_in
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Autograder:
     course: Course
     lesson: str
-    templates: list[Template]
-    conditions: Conditions
+    references: list[ReferenceNotebook]
+    settings: RunSettings
     supplied: dict[Path, Path]  # the master's files, which replace the student's
     setting: str
 
     @classmethod
-    def of(cls, course: Course, lesson: str, *, every_cell: bool) -> "Examiner":
-        conditions = conditions_of(course, every_cell=every_cell)
+    def of(cls, course: Course, lesson: str, *, every_cell: bool) -> "Autograder":
+        settings = run_settings(course, every_cell=every_cell)
         with course.gradebook() as book:
-            notebooks = templates(course, book, lesson)
+            notebooks = load_references(course, book, lesson)
         editable = course.config.Autograde.get("exclude_overwriting", {})
         supplied = {
             name: path
             for name, path in files_in(course, course.folder("source", lesson)).items()
             if name.suffix != ".ipynb" and str(name) not in editable.get(lesson, [])
         }
-        setting = _setting(notebooks, supplied, conditions)
-        return cls(course, lesson, notebooks, conditions, supplied, setting)
+        setting = _setting(notebooks, supplied, settings)
+        return cls(course, lesson, notebooks, settings, supplied, setting)
 
     def unchanged(self, student: str) -> dict[str, NotebookNode] | None:
         """The last grading's notebooks, if nothing that they depend on has changed."""
         submission = digest(handed_in(self.course, self.lesson, student))
         folder, notebooks = self.course.folder("autograded", self.lesson, student), {}
-        for template in self.templates:
-            stored = read_json(folder / f"{template.name}.ipynb")
+        for reference in self.references:
+            stored = read_json(folder / f"{reference.name}.ipynb")
             record = record_in(stored)
-            now = (submission, template.digest, self.setting)
+            now = (submission, reference.digest, self.setting)
             if not record or (record.submission, record.tests, record.setting) != now:
                 return None
-            notebooks[template.name] = nbformat.v4.to_notebook_json(stored)
+            notebooks[reference.name] = nbformat.v4.to_notebook_json(stored)
         return notebooks
 
-    def examine(self, student: str, template: Template) -> NotebookNode:
+    def run(self, student: str, reference: ReferenceNotebook) -> NotebookNode:
         """The executed notebook, with its record. Raises `NotGraded`."""
         if problem := unusable_id(student):
             raise NotGraded(problem)
         files = handed_in(self.course, self.lesson, student)
-        limit = self.conditions.sandbox.disk_mb
+        limit = self.settings.sandbox.disk_mb
         if sum(path.stat().st_size for path in files.values()) > limit * MB // 2:
             raise NotGraded(f"its files take more than half of {limit} MB (c.Sandbox.disk_mb)")
         submission = digest(files)
-        chosen, recovered = self._choose(files, template)
+        chosen, recovered = self._choose(files, reference)
         beside = {
             name.relative_to(chosen.parent): path
             for name, path in files.items()
             if name.is_relative_to(chosen.parent) and not is_notebook(name)
         }
-        verdicts, notes = execute(recovered.steps, beside | self.supplied, self.conditions)
+        verdicts, notes = execute(recovered.steps, beside | self.supplied, self.settings)
         notes = [printable(note) for note in recovered.notes + notes]
-        record = Record(submission, template.digest, self.setting, notes, verdicts)
+        record = GradingRecord(submission, reference.digest, self.setting, notes, verdicts)
         recovered.notebook.metadata[KEY] = record.stored()
         return recovered.notebook
 
-    def _choose(self, files: dict[Path, Path], template: Template) -> tuple[Path, Recovered]:
+    def _choose(
+        self, files: dict[Path, Path], reference: ReferenceNotebook
+    ) -> tuple[Path, RecoveredNotebook]:
         """The notebook of the right name, unless the work is plainly in another."""
-        expected = Path(f"{template.name}.ipynb")
-        taken = {Path(f"{other.name}.ipynb") for other in self.templates} - {expected}
-        usable: dict[Path, Recovered] = {}
+        expected = Path(f"{reference.name}.ipynb")
+        taken = {Path(f"{other.name}.ipynb") for other in self.references} - {expected}
+        usable: dict[Path, RecoveredNotebook] = {}
         problems: dict[Path, str] = {}
         for name in filter(is_notebook, files.keys() - taken):
             try:
                 cells, kernel = read_cells(files[name])
-                usable[name] = recover(template, cells)
+                usable[name] = recover(reference, cells)
             except NotGraded as problem:
                 named = str(problem).startswith(name.name)
                 problems[name] = str(problem) if named else f"{name}: {problem}"
                 continue
-            if kernel not in (None, template.notebook.metadata.get("kernelspec", {}).get("name")):
+            if kernel not in (None, reference.notebook.metadata.get("kernelspec", {}).get("name")):
                 usable[name].notes.append(f"it asked for the kernel {kernel!r}, and ran in ours")
         if not usable:
             listing = ", ".join(map(str, list(files)[:10])) or "none"
@@ -123,12 +125,12 @@ class Examiner:
         return chosen, usable[chosen]
 
 
-def conditions_of(course: Course, *, every_cell: bool) -> Conditions:
+def run_settings(course: Course, *, every_cell: bool) -> RunSettings:
     sandbox = Sandbox(config=course.config)
     sandbox.require()
     seconds = Execute(config=course.config).timeout
     limit = seconds if seconds and seconds > 0 else None
-    return Conditions(sandbox, limit, _private(course), every_cell)
+    return RunSettings(sandbox, limit, _private(course), every_cell)
 
 
 def is_notebook(name: Path) -> bool:
@@ -144,7 +146,9 @@ def _private(course: Course) -> list[Path]:
     return [course.root, *map(course.folder, steps), *others]
 
 
-def _setting(notebooks: list[Template], supplied: dict[Path, Path], conditions: Conditions) -> str:
+def _setting(
+    notebooks: list[ReferenceNotebook], supplied: dict[Path, Path], settings: RunSettings
+) -> str:
     """A digest of the checks' code, the lesson's code and files, the limits and PyTorch."""
     code = {
         path.relative_to(home.parent): path
@@ -153,11 +157,11 @@ def _setting(notebooks: list[Template], supplied: dict[Path, Path], conditions: 
     }
     cells = [
         (cell.source, cell.metadata)
-        for template in notebooks
-        for cell in template.notebook.cells
+        for reference in notebooks
+        for cell in reference.notebook.cells
         if cell.cell_type == "code" or cell.metadata
     ]
-    limits = {name: getattr(conditions.sandbox, name) for name in Sandbox.class_traits(config=True)}
+    limits = {name: getattr(settings.sandbox, name) for name in Sandbox.class_traits(config=True)}
     versions = [sys.version, importlib.metadata.version("torch")]
-    parts = [digest(code), digest(supplied), cells, limits, conditions.cell_seconds, versions]
+    parts = [digest(code), digest(supplied), cells, limits, settings.cell_seconds, versions]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

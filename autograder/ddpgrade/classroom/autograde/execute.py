@@ -11,12 +11,12 @@ from typing import Any
 from nbformat import NotebookNode
 from nbformat.v4 import new_output
 
-from ddpgrade.classroom.autograde.kernel_client import Kernel, KernelLost
+from ddpgrade.classroom.autograde.kernel_client import KernelLost, SandboxedKernel
 from ddpgrade.classroom.autograde.needs import prune
 from ddpgrade.classroom.autograde.outputs import Outputs
 from ddpgrade.classroom.autograde.sandbox import Sandbox
+from ddpgrade.classroom.autograde.scoring import Verdict, expected_checks, judge
 from ddpgrade.classroom.autograde.statements import definitions_only
-from ddpgrade.classroom.autograde.verdicts import Verdict, expected_checks, judge
 from ddpgrade.classroom.course import NotGraded
 
 _MOST_KERNELS = 5
@@ -28,7 +28,7 @@ _LEFT_OUT = ("FileNotFoundError", "ModuleNotFoundError")
 
 
 @dataclass
-class Step:
+class CodeCell:
     """A code cell, which receives its outputs."""
 
     cell: NotebookNode
@@ -39,7 +39,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Conditions:
+class RunSettings:
     sandbox: Sandbox
     cell_seconds: float | None
     private: Sequence[Path]
@@ -48,14 +48,14 @@ class Conditions:
 
 
 def execute(
-    steps: Sequence[Step], files: Mapping[Path, Path], conditions: Conditions
+    steps: Sequence[CodeCell], files: Mapping[Path, Path], settings: RunSettings
 ) -> tuple[dict[str, Verdict], list[str]]:
     """The verdicts by grade id, and notes on what had to be worked around."""
-    run = _Run(steps, conditions)
-    deadline = time.monotonic() + conditions.sandbox.seconds
+    run = _Run(steps, settings)
+    deadline = time.monotonic() + settings.sandbox.seconds
     for _ in range(_MOST_KERNELS):
-        kernel = Kernel(conditions.sandbox, deadline, conditions.stop)
-        with kernel.started(files, conditions.private):
+        kernel = SandboxedKernel(settings.sandbox, deadline, settings.stop)
+        with kernel.started(files, settings.private):
             if run.attempt(kernel):
                 verdicts = sorted(run.verdicts.items())
                 names = {steps[i].cell.metadata.nbgrader.grade_id: v for i, v in verdicts}
@@ -64,23 +64,23 @@ def execute(
 
 
 class _Run:
-    def __init__(self, steps: Sequence[Step], conditions: Conditions) -> None:
-        self.steps, self.conditions = steps, conditions
-        self.timeout = conditions.cell_seconds or math.inf
+    def __init__(self, steps: Sequence[CodeCell], settings: RunSettings) -> None:
+        self.steps, self.settings = steps, settings
+        self.timeout = settings.cell_seconds or math.inf
         self.whole = [step.cell.source for step in steps]
         optional = {index for index, step in enumerate(steps) if step.given}
-        self.code = self.whole if conditions.every_cell else prune(self.whole, optional)
+        self.code = self.whole if settings.every_cell else prune(self.whole, optional)
         self.instead: dict[int, str] = {}  # for cells that must not be run again as they are
         self.verdicts: dict[int, Verdict] = {}
         self.failures: dict[int, str] = {}
         self.notes: dict[int, str] = {}
         self.room = 0
 
-    def attempt(self, kernel: Kernel) -> bool:
+    def attempt(self, kernel: SandboxedKernel) -> bool:
         """Whether the verdicts stand. If not, another attempt will go differently."""
         self._prepare(kernel)
         self.failures.clear()
-        self.room = self.conditions.sandbox.output_kb * 1024 * _FULL_CELLS
+        self.room = self.settings.sandbox.output_kb * 1024 * _FULL_CELLS
         if not all(self._run(kernel, index) for index in range(len(self.steps))):
             return False
 
@@ -98,7 +98,7 @@ class _Run:
             return not any(index in self.verdicts for index in self.failures)
         return True
 
-    def _prepare(self, kernel: Kernel) -> None:
+    def _prepare(self, kernel: SandboxedKernel) -> None:
         tests = [step.cell.source for step in self.steps if step.points is not None]
         calls = [call for test in tests for call in expected_checks(test)]
         exercises = sorted({name for function, name in calls if function == "check" and name})
@@ -112,13 +112,13 @@ class _Run:
     def _failed_with(self, signs: Sequence[str]) -> list[int]:
         return sorted(i for i, text in self.failures.items() if any(s in text for s in signs))
 
-    def _run(self, kernel: Kernel, index: int) -> bool:
+    def _run(self, kernel: SandboxedKernel, index: int) -> bool:
         """Whether the kernel is still there afterwards."""
         step, code = self.steps[index], self.instead.get(index, self.code[index])
         self.failures.pop(index, None)
         if not code.strip() and (step.points is None or index in self.instead):
             return True
-        room = min(self.conditions.sandbox.output_kb * 1024, self.room)
+        room = min(self.settings.sandbox.output_kb * 1024, self.room)
         outputs, request = Outputs(room), dict[str, Any]()
         if step.points is not None:
             request["test"] = [function for function, _ in expected_checks(code)]

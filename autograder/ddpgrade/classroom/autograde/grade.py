@@ -11,7 +11,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from ddpgrade.classroom.atomic import replace_file
-from ddpgrade.classroom.autograde.autograder import Examiner
+from ddpgrade.classroom.autograde.autograder import Autograder
 from ddpgrade.classroom.autograde.sandbox import MB, Sandbox
 from ddpgrade.classroom.autograde.submission import printable, receipts, timestamp, unusable_id
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
@@ -66,7 +66,7 @@ def grade(
     with _sole_writer(course):
         # A fresh clone has no gradebook, and an older one may hold tests that were mended since.
         register(course, lesson)
-        examiner = Examiner.of(course, lesson, every_cell=every_cell)
+        autograder = Autograder.of(course, lesson, every_cell=every_cell)
         queue = iter(students)
         with ThreadPoolExecutor(jobs) as pool:
             running: set[Future[_Work]] = set()
@@ -74,14 +74,14 @@ def grade(
                 while True:
                     # Only one job waits, so that memory doesn't grow with the class.
                     for student in itertools.islice(queue, jobs + 1 - len(running)):
-                        running.add(pool.submit(_work, examiner, student, force))
+                        running.add(pool.submit(_work, autograder, student, force))
                     if not running:
                         break
                     done, running = wait(running, return_when=FIRST_COMPLETED)
                     for future in done:
                         yield _save(course, lesson, future.result())
             finally:
-                examiner.conditions.stop.set()
+                autograder.settings.stop.set()
 
 
 def default_jobs(sandbox: Sandbox) -> int:
@@ -101,11 +101,11 @@ def _sole_writer(course: Course) -> Iterator[None]:
         yield
 
 
-def _work(examiner: Examiner, student: str, force: bool) -> _Work:
+def _work(autograder: Autograder, student: str, force: bool) -> _Work:
     try:
-        if not force and (earlier := examiner.unchanged(student)):
+        if not force and (earlier := autograder.unchanged(student)):
             return _Work(student, earlier, unchanged=True)
-        return _Work(student, {t.name: examiner.examine(student, t) for t in examiner.templates})
+        return _Work(student, {t.name: autograder.run(student, t) for t in autograder.references})
     except CourseError:
         raise  # no fault of this submission's, and it would fail the next too
     except NotGraded as reason:

@@ -17,7 +17,7 @@ _OURS = ("ddpgrade", "ddplab")
 _LARGEST_MESSAGE = 1 << 20
 
 
-class Witness:
+class GradingKernel:
     """Adds evidence to the reply for each cell whose request names its expected checks."""
 
     def __init__(self, kernel: Any) -> None:
@@ -156,7 +156,7 @@ def main() -> None:
     options = ["--HistoryManager.enabled=False", "--InteractiveShellApp.ignore_cwd=True"]
     app.initialize(["-f", connection, *options])
     _shorten_messages(app.session)
-    Witness(app.kernel)
+    GradingKernel(app.kernel)
     app.start()
 
 

@@ -32,7 +32,7 @@ class KernelLost(Exception):
     """The cell took its kernel with it. The text says how, as in "ended the kernel"."""
 
 
-class Kernel:
+class SandboxedKernel:
     def __init__(self, sandbox: Sandbox, deadline: float, stop: threading.Event) -> None:
         self.sandbox, self.deadline, self.stop = sandbox, deadline, stop
         self.session = Session(key=secrets.token_hex(32).encode())

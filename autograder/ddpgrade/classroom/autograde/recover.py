@@ -8,34 +8,34 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.utils import is_solution
 
-from ddpgrade.classroom.autograde.execute import Step
+from ddpgrade.classroom.autograde.execute import CodeCell
+from ddpgrade.classroom.autograde.reference import ReferenceNotebook, grade_id, is_test
 from ddpgrade.classroom.autograde.statements import bound_names, definitions_only, parse
-from ddpgrade.classroom.autograde.submission import Written
-from ddpgrade.classroom.autograde.template import Template, grade_id, is_test
+from ddpgrade.classroom.autograde.submission import SubmittedCell
 from ddpgrade.classroom.course import NotGraded
 
 PART_OF = "ddpgrade_part_of"  # in the metadata of an answer's other cells
 
 
 @dataclass(frozen=True)
-class Recovered:
+class RecoveredNotebook:
     notebook: NotebookNode
-    steps: list[Step]
+    steps: list[CodeCell]
     notes: list[str]
     worked_on: bool
 
 
 @dataclass(eq=False)
 class _Cell:
-    written: Written
-    origin: int | None  # the template's cell that it is, or is a part of
+    written: SubmittedCell
+    origin: int | None  # the reference's cell that it is, or is a part of
     number: int | None = None  # in the submitted file
 
 
-def recover(template: Template, written: Sequence[Written]) -> Recovered:
-    lesson = template.notebook.cells
+def recover(reference: ReferenceNotebook, written: Sequence[SubmittedCell]) -> RecoveredNotebook:
+    lesson = reference.notebook.cells
     notes: list[str] = []
-    cells = _identify(template, written, notes)
+    cells = _identify(reference, written, notes)
     worked_on = False
     for origin, model in enumerate(lesson):
         if is_solution(model):
@@ -43,19 +43,21 @@ def recover(template: Template, written: Sequence[Written]) -> Recovered:
             parts = [cell for cell in cells if cell.origin == origin]
             worked_on |= any(not _same(part.written.source, model.source) for part in parts)
         elif grade_id(model):
-            _mend_locked(cells, origin, model, template, notes)
+            _mend_locked(cells, origin, model, reference, notes)
     _restore_and_order(cells, lesson, notes)
-    notebook, steps = _build(template, cells)
-    return Recovered(notebook, steps, notes, worked_on)
+    notebook, steps = _build(reference, cells)
+    return RecoveredNotebook(notebook, steps, notes, worked_on)
 
 
 def _same(a: str, b: str) -> bool:
     return a.strip() == b.strip()
 
 
-def _identify(template: Template, written: Sequence[Written], notes: list[str]) -> list[_Cell]:
+def _identify(
+    reference: ReferenceNotebook, written: Sequence[SubmittedCell], notes: list[str]
+) -> list[_Cell]:
     """By nbgrader's id, by Jupyter's, by the text, and last by what a cell defines."""
-    lesson = template.notebook.cells
+    lesson = reference.notebook.cells
     by_name = {name: index for index, model in enumerate(lesson) if (name := grade_id(model))}
     by_id = {model.id: index for index, model in enumerate(lesson) if "id" in model}
     cells = [
@@ -70,7 +72,7 @@ def _identify(template: Template, written: Sequence[Written], notes: list[str]) 
         if any(cell.origin == origin for cell in cells):
             continue
         free = [cell for cell in cells if cell.origin is None]
-        found = [c for c in free if _same(c.written.source, template.public(model.source))][:1]
+        found = [c for c in free if _same(c.written.source, reference.public(model.source))][:1]
         if is_solution(model) and (names := bound_names(model.source)):
             found += [c for c in free if names & bound_names(c.written.source)]
         for cell in found:
@@ -110,7 +112,7 @@ def _mend_answer(cells: list[_Cell], origin: int, model: NotebookNode, notes: li
             above = part
 
 
-def _continues(above: Written, below: Written) -> bool:
+def _continues(above: SubmittedCell, below: SubmittedCell) -> bool:
     """Whether a cell was split in the middle of a statement."""
     lines = [line for line in below.source.split("\n") if line.strip()[:1] not in ("", "#")]
     if lines and lines[0][0] in " \t":
@@ -120,7 +122,11 @@ def _continues(above: Written, below: Written) -> bool:
 
 
 def _mend_locked(
-    cells: list[_Cell], origin: int, model: NotebookNode, template: Template, notes: list[str]
+    cells: list[_Cell],
+    origin: int,
+    model: NotebookNode,
+    reference: ReferenceNotebook,
+    notes: list[str],
 ) -> None:
     """The last copy stays, with the lesson's text. What the student defined in one is kept."""
     copies = [cell for cell in cells if cell.origin == origin]
@@ -128,10 +134,10 @@ def _mend_locked(
         notes.append(f"{grade_id(model)} was in {len(copies)} cells")
     for cell in copies:
         source = cell.written.source
-        if bound_names(source) - bound_names(template.public(model.source)):
-            own = _Cell(Written("code", definitions_only(source)), None, cell.number)
+        if bound_names(source) - bound_names(reference.public(model.source)):
+            own = _Cell(SubmittedCell("code", definitions_only(source)), None, cell.number)
             cells.insert(cells.index(cell), own)
-        cell.written = Written(model.cell_type, model.source)
+        cell.written = SubmittedCell(model.cell_type, model.source)
         if cell is not copies[-1]:
             cells.remove(cell)
 
@@ -152,7 +158,8 @@ def _restore_and_order(cells: list[_Cell], lesson: list[NotebookNode], notes: li
         if not places(origin):
             deleted.append(name)
             cells.insert(
-                places(previous)[-1] + 1, _Cell(Written(model.cell_type, model.source), origin)
+                places(previous)[-1] + 1,
+                _Cell(SubmittedCell(model.cell_type, model.source), origin),
             )
         if is_test(model) and places(origin)[0] < places(graded)[0]:
             notes.append(f"the test {name} was moved back below its answer")
@@ -167,8 +174,8 @@ def _restore_and_order(cells: list[_Cell], lesson: list[NotebookNode], notes: li
         notes.append(f"{count} of the lesson's other code cells had to be restored")
 
 
-def _build(template: Template, cells: list[_Cell]) -> tuple[NotebookNode, list[Step]]:
-    lesson = template.notebook.cells
+def _build(reference: ReferenceNotebook, cells: list[_Cell]) -> tuple[NotebookNode, list[CodeCell]]:
+    lesson = reference.notebook.cells
     last = {cell.origin: cell for cell in cells}
     built, steps = [], []
     for position, cell in enumerate(cells):
@@ -184,15 +191,17 @@ def _build(template: Template, cells: list[_Cell]) -> tuple[NotebookNode, list[S
         built.append(new)
 
         label = f"cell {cell.number} of the notebook" if cell.number else "a restored cell"
-        step = Step(new, label, given=unchanged)
+        step = CodeCell(new, label, given=unchanged)
         if model is not None and (name := grade_id(model)):
             own = last[cell.origin] is cell
             new.metadata.update(copy.deepcopy(model.metadata) if own else {PART_OF: name})
             if is_test(model):
                 points = model.metadata.nbgrader.points
-                step = Step(new, f"the test {name}", points=points, hidden=template.secret(source))
+                step = CodeCell(
+                    new, f"the test {name}", points=points, hidden=reference.secret(source)
+                )
             elif is_solution(model):
-                step = Step(new, f"the answer {name}")
+                step = CodeCell(new, f"the answer {name}")
         if kind == "code":
             steps.append(step)
-    return new_notebook(cells=built, metadata=copy.deepcopy(template.notebook.metadata)), steps
+    return new_notebook(cells=built, metadata=copy.deepcopy(reference.notebook.metadata)), steps

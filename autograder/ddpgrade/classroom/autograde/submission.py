@@ -19,7 +19,7 @@ _LONGEST_RECEIPT = 4096
 
 
 @dataclass(frozen=True)
-class Written:
+class SubmittedCell:
     """A cell as it was handed in, with whatever is left of its identity."""
 
     kind: str
@@ -96,7 +96,7 @@ def timestamp(course: Course, lesson: str, student: str) -> datetime | None:
         raise NotGraded(f"timestamp.txt holds {text[:40]!r}, which is no time") from None
 
 
-def read_cells(file: Path) -> tuple[list[Written], str | None]:
+def read_cells(file: Path) -> tuple[list[SubmittedCell], str | None]:
     """A notebook's cells and its kernel's name. Unlike nbformat, this insists on no schema."""
     try:
         notebook = json.loads(file.read_bytes())
@@ -106,7 +106,7 @@ def read_cells(file: Path) -> tuple[list[Written], str | None]:
     if not isinstance(cells, list):
         raise NotGraded(f"{file.name} is not a notebook: it has no cells")
     written = [
-        Written(
+        SubmittedCell(
             _text(cell, "cell_type") or "code",
             _source(_at(cell, "source")),
             _text(cell, "id"),

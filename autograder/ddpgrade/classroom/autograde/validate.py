@@ -1,38 +1,49 @@
-"""Run one notebook's own tests by the rules of grading. `nbgrader validate` always exits 0."""
+"""Run one notebook's own tests by the rules of grading, and save nothing."""
 
 from pathlib import Path
 
 import nbformat
+from nbformat import NotebookNode
 
-from ddpgrade.classroom.autograde.autograder import conditions_of, is_notebook
-from ddpgrade.classroom.autograde.execute import Step, execute
+from ddpgrade.classroom.autograde.autograder import is_notebook, run_settings
+from ddpgrade.classroom.autograde.execute import CodeCell, execute
+from ddpgrade.classroom.autograde.reference import is_test
+from ddpgrade.classroom.autograde.scoring import Verdict
 from ddpgrade.classroom.autograde.submission import files_in, printable
-from ddpgrade.classroom.autograde.template import grade_id, is_test
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
 
 
-def validate(course: Course, file: Path) -> tuple[list[str], int]:
-    """A line for each test that fails, and the number of tests."""
-    try:
-        cells = [cell for cell in nbformat.read(file, 4).cells if cell.cell_type == "code"]
-    except (ValueError, AttributeError, nbformat.ValidationError) as error:
-        raise CourseError(f"{file} is not a notebook: {error}") from error
-    steps = [
-        Step(
+def run_tests(course: Course, notebook: NotebookNode, folder: Path) -> dict[str, Verdict]:
+    """Run every cell in the sandbox, and return each test cell's verdict by its grade id.
+
+    The kernel gets a copy of the files in `folder`. The notebook's cells receive their outputs.
+    Raises `NotGraded` if the notebook can't be run to its end.
+    """
+    code = (cell for cell in notebook.cells if cell.cell_type == "code")
+    cells = [
+        CodeCell(
             cell, f"code cell {n}", points=cell.metadata.nbgrader.points if is_test(cell) else None
         )
-        for n, cell in enumerate(cells, 1)
+        for n, cell in enumerate(code, 1)
     ]
-    points = {grade_id(step.cell): step.points for step in steps if step.points is not None}
-    if not points:
-        raise CourseError(f"{file} has no test cells.")
-    folder = file.resolve().parent
     # A notebook that was saved at the top of the course must not be shown the course.
-    beside = {} if course.root.is_relative_to(folder) else files_in(course, folder)
+    beside = {} if course.root.is_relative_to(folder.resolve()) else files_in(course, folder)
     files = {name: path for name, path in beside.items() if not is_notebook(name)}
+    return execute(cells, files, run_settings(course, every_cell=True))[0]
+
+
+def validate(course: Course, file: Path) -> tuple[list[str], int]:
+    """A line for each of the notebook's tests that fails, and the number of its tests."""
     try:
-        verdicts, _ = execute(steps, files, conditions_of(course, every_cell=True))
+        notebook = nbformat.read(file, 4)
+        has_tests = any(map(is_test, notebook.cells))
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise CourseError(f"{file} is not a notebook: {error}") from error
+    if not has_tests:
+        raise CourseError(f"{file} has no test cells.")
+    try:
+        verdicts = run_tests(course, notebook, file.resolve().parent)
     except NotGraded as reason:
         raise CourseError(f"{file} can't be run: {printable(str(reason))}") from None
-    failed = [(name, verdict) for name, verdict in verdicts.items() if verdict.headline]
-    return [printable(f"{name}: {verdict.headline}") for name, verdict in failed], len(points)
+    failed = {name: verdict for name, verdict in verdicts.items() if verdict.headline}
+    return [printable(f"{name}: {each.headline}") for name, each in failed.items()], len(verdicts)

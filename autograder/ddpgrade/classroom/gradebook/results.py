@@ -7,10 +7,15 @@ import nbformat
 from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
 from nbgrader.utils import is_grade, is_task
 
+from ddpgrade.classroom.autograde.reference import exercise_of, tests_digest
 from ddpgrade.classroom.autograde.submission import digest, handed_in, printable, unusable_id
-from ddpgrade.classroom.autograde.template import exercise_of, tests_digest
 from ddpgrade.classroom.course import Course, NotGraded
-from ddpgrade.classroom.gradebook.record import Record, read_failure, read_json, record_in
+from ddpgrade.classroom.gradebook.grading_record import (
+    GradingRecord,
+    read_failure,
+    read_json,
+    record_in,
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,7 @@ def _max_score(course: Course, book: Gradebook, lesson: str) -> float:
 
 def _current(
     course: Course, notebook: SubmittedNotebook, files: str | None
-) -> tuple[Record, list[str]]:
+) -> tuple[GradingRecord, list[str]]:
     """The record behind the gradebook's score and its cells' order, if that can be given out."""
     folder = course.folder("autograded", notebook.assignment.name, notebook.student.id)
     graded = read_json(folder / f"{notebook.name}.ipynb")
@@ -123,7 +128,7 @@ def _current(
 
 
 def _exercises(
-    notebook: SubmittedNotebook, record: Record, order: list[str]
+    notebook: SubmittedNotebook, record: GradingRecord, order: list[str]
 ) -> list[ExerciseResult]:
     grades = {grade.name: grade for grade in notebook.grades}
     found: dict[str, ExerciseResult] = {}

@@ -10,10 +10,10 @@ from nbgrader.api import Gradebook, MissingEntry
 from nbgrader.preprocessors import AssignLatePenalties
 from nbgrader.utils import compute_checksum, determine_grade, is_grade, is_solution, rmtree
 
+from ddpgrade.classroom.autograde.reference import grade_id, is_test
 from ddpgrade.classroom.autograde.submission import digest, handed_in
-from ddpgrade.classroom.autograde.template import grade_id, is_test
 from ddpgrade.classroom.course import Course, NotGraded
-from ddpgrade.classroom.gradebook.record import failure_file, record_in, write_failure
+from ddpgrade.classroom.gradebook.grading_record import failure_file, record_in, write_failure
 
 
 def enter_submission(

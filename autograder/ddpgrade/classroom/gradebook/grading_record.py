@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpgrade.classroom.atomic import replace_file
-from ddpgrade.classroom.autograde.verdicts import Verdict
+from ddpgrade.classroom.autograde.scoring import Verdict
 from ddpgrade.classroom.course import Course
 
 KEY = "ddpgrade"  # in the notebook's metadata
@@ -18,7 +18,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Record:
+class GradingRecord:
     submission: str  # a digest of the student's files
     tests: str  # of the test cells and their points
     setting: str  # of all else that a score depends on
@@ -29,13 +29,13 @@ class Record:
         return {"version": VERSION, **asdict(self)}
 
 
-def record_in(notebook: Any) -> Record | None:
+def record_in(notebook: Any) -> GradingRecord | None:
     try:
         fields = dict(notebook["metadata"][KEY])
         if fields.pop("version") != VERSION:
             return None
         verdicts = {name: Verdict(**verdict) for name, verdict in fields.pop("verdicts").items()}
-        return Record(**fields, verdicts=verdicts)
+        return GradingRecord(**fields, verdicts=verdicts)
     except (KeyError, TypeError, ValueError, AttributeError):
         return None
 

@@ -15,7 +15,7 @@ from ddpgrade.classroom.course import Course, CourseError
 
 
 @dataclass(frozen=True)
-class Template:
+class ReferenceNotebook:
     """Its answers are the starters, and its tests are whole."""
 
     name: str
@@ -42,10 +42,10 @@ def exercise_of(name: str) -> str:
     return re.sub(r"_(visible|hidden|test)$", "", name)
 
 
-def templates(course: Course, book: Gradebook, lesson: str) -> list[Template]:
+def load_references(course: Course, book: Gradebook, lesson: str) -> list[ReferenceNotebook]:
     try:
         notebooks = book.find_assignment(lesson).notebooks
-        return [_template(course, lesson, notebook) for notebook in notebooks]
+        return [_reference(course, lesson, notebook) for notebook in notebooks]
     except (MissingEntry, KeyError) as error:
         raise CourseError(
             f"The gradebook doesn't match the master of {lesson}. Run `ddpgrade release {lesson}`."
@@ -59,7 +59,7 @@ def tests_digest(notebook: Notebook) -> str:
     return hashlib.sha256(json.dumps(tests).encode()).hexdigest()
 
 
-def _template(course: Course, lesson: str, stored: Notebook) -> Template:
+def _reference(course: Course, lesson: str, stored: Notebook) -> ReferenceNotebook:
     notebook = nbformat.read(course.folder("source", lesson) / f"{stored.name}.ipynb", 4)
     sources = {cell.name: cell for cell in stored.source_cells}
     points = {cell.name: cell.max_score for cell in [*stored.grade_cells, *stored.task_cells]}
@@ -82,4 +82,4 @@ def _template(course: Course, lesson: str, stored: Notebook) -> Template:
     marks = ClearHiddenTests(config=course.config)
     begin, end = map(re.escape, (marks.begin_test_delimeter, marks.end_test_delimeter))
     hidden = re.compile(rf"(?m)^.*{begin}(?s:.*?){end}.*\n?")
-    return Template(stored.name, notebook, hidden, tests_digest(stored))
+    return ReferenceNotebook(stored.name, notebook, hidden, tests_digest(stored))

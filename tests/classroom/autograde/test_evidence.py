@@ -4,7 +4,7 @@ import html
 
 import pytest
 
-from ddpgrade.classroom.autograde.verdicts import without_numbers
+from ddpgrade.classroom.autograde.scoring import without_numbers
 from tests.classroom.mishaps import add, autograded, edit, feedback, results, tag, update
 from tests.classroom.tiny_course import (
     HIDDEN_VALUE,
