@@ -25,7 +25,7 @@ import psutil
 from nbformat.v4 import new_code_cell, new_notebook
 
 from ddpgrade.classroom.course import CONFIG_FILE, Course
-from ddpgrade.classroom.gradebook.results import lesson_results
+from ddpgrade.classroom.gradebook.read_grades import lesson_results
 from ddpgrade.classroom.sample.generate import Sampled, sample_class
 from ddplab.course import activate
 

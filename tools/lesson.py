@@ -27,9 +27,9 @@ from nbgrader.preprocessors import Execute
 from rich.text import Text
 from traitlets.config import Config
 
-from ddpgrade.classroom.atomic import replace_file
 from ddpgrade.classroom.course import Course, CourseError
 from ddpgrade.classroom.release.generate import release, student_files
+from ddplab.course.atomic import replace_file
 
 PERCENT = {
     "extension": ".py",

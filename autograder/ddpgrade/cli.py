@@ -1,22 +1,31 @@
-"""`ddpgrade`: the instructor's commands."""
+"""`ddpgrade`: the instructor's commands. Their work is done in `ddpgrade.classroom`."""
 
 # nbgrader takes a second to import, so each command imports what it needs and --help stays quick.
 
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ddpgrade.commands import records
-from ddpgrade.commands.opening import working_course
-
 if TYPE_CHECKING:
     from ddpgrade.classroom.course import Course
 
+Lesson = Annotated[str, typer.Argument(help="A folder's name in source/.")]
+Lessons = Annotated[list[str] | None, typer.Option("--lesson", help="Only this one. Repeatable.")]
+Encoding = Annotated[str | None, typer.Option(help="The CSV's, if not Unicode or Windows-1252.")]
 NoSandbox = Annotated[
     bool, typer.Option("--no-sandbox", help="Run students' code with all your rights.")
 ]
+
+
+class ExportFormat(StrEnum):
+    plain = "plain"
+    canvas = "canvas"
+    moodle = "moodle"
+
 
 app = typer.Typer(
     help="Release, grade and export the course. Run it in the folder of nbgrader_config.py.",
@@ -24,7 +33,6 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.add_typer(records.app)
 
 
 @app.command()
@@ -32,19 +40,16 @@ def release(
     lesson: Annotated[str | None, typer.Argument(help="All lessons if left out.")] = None,
 ) -> None:
     """Generate the student versions in notebooks/, and put the tests in the gradebook."""
-    from ddpgrade.classroom.release.generate import release, student_files
+    from ddpgrade.classroom.release.generate import release_lessons
 
-    with working_course() as course:
-        names = course.select([lesson] if lesson else [])
-        for name in names[1:]:  # so that a refused master stops the release before any change
-            student_files(course, name)
-        for name in names:
-            print(f"Released {name} to {release(course, name)}")
+    with _current_course() as course:
+        for name, folder in release_lessons(course, course.select([lesson] if lesson else [])):
+            print(f"Released {name} to {folder}")
 
 
 @app.command()
 def grade(
-    lesson: Annotated[str, typer.Argument(help="A folder's name in source/.")],
+    lesson: Lesson,
     student: Annotated[
         list[str] | None, typer.Option(help="Only this student. May be repeated.")
     ] = None,
@@ -61,7 +66,7 @@ def grade(
     from ddpgrade.classroom.autograde.grade import grade, students_to_grade
     from ddpgrade.classroom.autograde.progress import follow
 
-    with working_course() as course:
+    with _current_course() as course:
         name = course.require(lesson)
         students = students_to_grade(course, name, student or ())
         _choose_isolation(course, no_sandbox)
@@ -80,7 +85,7 @@ def validate(
     """Run a notebook's own tests as grading would, saving nothing. Exits 1 unless all pass."""
     from ddpgrade.classroom.autograde.validate import validate
 
-    with working_course() as course:
+    with _current_course() as course:
         _choose_isolation(course, no_sandbox)
         failures, count = validate(course, notebook)
     print(*failures, f"{count - len(failures)} of {count} tests passed.", sep="\n")
@@ -88,8 +93,138 @@ def validate(
         raise typer.Exit(1)
 
 
+@app.command()
+def roster(
+    file: Annotated[Path, typer.Argument(help="A CSV from Canvas or Moodle, or your own.")],
+    id_column: Annotated[str | None, typer.Option(help="The title of the students' ids.")] = None,
+    encoding: Encoding = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what is read.")] = False,
+) -> None:
+    """Add or update the students in a class list: all of them, or none. Removes nobody."""
+    from ddpgrade.classroom.lms import messages
+    from ddpgrade.classroom.lms.roster import read_roster
+    from ddpgrade.classroom.lms.roster_import import import_roster
+
+    with _current_course() as course:
+        listed = read_roster(file, id_column, encoding)
+        if dry_run:
+            _echo(messages.roster_rows(listed))
+            _echo(listed.notes, err=True)
+        else:
+            _echo(messages.after_import(listed, import_roster(course, listed)))
+
+
+@app.command()
+def collect(
+    lesson: Lesson,
+    source: Annotated[
+        Path | None, typer.Argument(help="An LMS's zip, or a folder. The exchange if left out.")
+    ] = None,
+    times: Annotated[
+        Path | None, typer.Option(help="A CSV of submission times, or Moodle's grading worksheet.")
+    ] = None,
+    timezone: Annotated[str | None, typer.Option(help="Of those times: Europe/Berlin.")] = None,
+    encoding: Encoding = None,
+    before_due: Annotated[
+        bool, typer.Option("--before-due", help="From the exchange, prefer what came on time.")
+    ] = False,
+    max_mb: Annotated[float, typer.Option(min=0.001, max=10_000, help="For a submission.")] = 50,
+) -> None:
+    """Bring submissions into submitted/, and keep those they replace. Exits 1 if any is left."""
+    from ddpgrade.classroom.lms import messages
+    from ddpgrade.classroom.lms.collect import collect
+
+    with _current_course() as course:
+        collection = collect(
+            course,
+            course.require(lesson),
+            source,
+            times_file=times,
+            timezone=timezone,
+            encoding=encoding,
+            before_due=before_due,
+            max_mb=max_mb,
+        )
+    _echo(messages.after_collect(collection))
+    if not collection.complete:
+        raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(help="The CSV file to write.")],
+    format: Annotated[ExportFormat, typer.Option(case_sensitive=False)] = ExportFormat.plain,
+    lessons: Lessons = None,
+) -> None:
+    """Write each student's score and status by lesson, or a file for Canvas or Moodle."""
+    from ddpgrade.classroom.lms import messages
+    from ddpgrade.classroom.lms.export import export
+
+    with _current_course() as course:
+        results, cautions = export(course, file, format, lessons or [])
+    _echo([messages.wrote(file, results), *messages.not_graded(results), *cautions])
+
+
+@app.command()
+def report(
+    file: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("report.html"),
+    lessons: Lessons = None,
+) -> None:
+    """Write one page of score distributions, pass rates and the most common diagnoses."""
+    from ddpgrade.classroom.lms import messages
+    from ddpgrade.classroom.report.page import write_report
+
+    with _current_course() as course:
+        results = write_report(course, file, lessons or [])
+    _echo([messages.wrote(file, results)])
+
+
+@app.command()
+def sample(
+    folder: Annotated[Path, typer.Argument(help="A new folder, to hold a course of its own.")],
+    lesson: Annotated[str | None, typer.Option(help="The first lesson if left out.")] = None,
+    students: Annotated[int, typer.Option(min=1, max=10_000)] = 10,
+    seed: int = 0,
+) -> None:
+    """Make up a class to try grading on: right, half-right, untouched and damaged notebooks."""
+    import shlex
+
+    from ddpgrade.classroom.sample.generate import sample_class
+
+    with _current_course() as course:
+        name = course.select([lesson] if lesson else [])[0]
+        for made in sample_class(course, name, folder, students=students, seed=seed):
+            print(f"{made.student}: {made.kind}" + (f", {made.accident}" if made.accident else ""))
+    print(f"Next: cd {shlex.quote(str(folder))} && ddpgrade grade {shlex.quote(name)}")
+
+
+@contextmanager
+def _current_course() -> Iterator["Course"]:
+    """The course in the working folder. An error that the instructor can fix has no traceback."""
+    from sqlalchemy.exc import DatabaseError
+
+    from ddpgrade.classroom.course import Course, CourseError
+
+    try:
+        yield Course.open(Path.cwd())
+    except (CourseError, OSError) as error:
+        typer.echo(f"ddpgrade: {error}", err=True)
+        raise typer.Exit(1) from error
+    except DatabaseError as error:
+        typer.echo(f"ddpgrade: can't use the gradebook: {error.orig}", err=True)
+        raise typer.Exit(1) from error
+
+
 def _choose_isolation(course: "Course", no_sandbox: bool) -> None:
+    """Apply --no-sandbox, and warn if the sandbox is off for any reason."""
     if no_sandbox:
         course.config.Sandbox.enabled = False
     if not course.config.Sandbox.get("enabled", True):
         typer.echo("Not isolated: students' code can read and change all that you can.", err=True)
+
+
+def _echo(lines: Iterable[str], *, err: bool = False) -> None:
+    """Print lines with their control characters escaped, since students choose file names."""
+    for line in lines:
+        shown = (c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
+        typer.echo("".join(shown), err=err)

@@ -8,7 +8,7 @@ from nbformat.v4 import new_code_cell
 from nbgrader.api import Gradebook
 
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.gradebook.results import lesson_results
+from ddpgrade.classroom.gradebook.read_grades import lesson_results
 from tests.classroom.tiny_course import LESSON
 
 

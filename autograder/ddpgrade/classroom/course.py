@@ -1,6 +1,7 @@
 """An nbgrader course on disk: its settings, its lessons and where their files go."""
 
 import copy
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,19 +12,42 @@ from nbgrader.coursedir import CourseDirectory
 from traitlets.config import Config, PyFileConfigLoader
 
 CONFIG_FILE = "nbgrader_config.py"
-WILDCARDS = frozenset("*?[")
+_WILDCARDS = frozenset("*?[")
+_NOT_IN_FILE_NAMES = '/\\:"<>|' if os.name == "nt" else "/"
+_MAX_FILE_NAME_BYTES = 255
 
 
 class CourseError(Exception):
-    """Something the instructor can mend. The text names the cause."""
+    """An error that the instructor can fix. Commands print it without a traceback."""
 
 
 class NotGraded(Exception):
     """One submission can't be given a score. The text is the reason."""
 
 
+def unusable_id(student_id: str) -> str | None:
+    """Why this can't be a student's id, as the rest of a sentence about it, or None if it can.
+
+    An id names the student's folders, which nbgrader finds with glob patterns.
+    """
+    for character in student_id:
+        if not character.isprintable():
+            return "isn't printable UTF-8"
+        if character in _WILDCARDS:
+            return f"has {character!r}, and nbgrader reads * ? and [ as wildcards"
+        if character in _NOT_IN_FILE_NAMES:
+            return f"has {character!r}, which can't be in a folder's name"
+    if student_id in ("", ".", ".."):
+        return "can't be a folder's name"
+    if len(student_id.encode()) > _MAX_FILE_NAME_BYTES:
+        return "is too long for a folder's name"
+    return None
+
+
 @dataclass(frozen=True)
 class Course:
+    """A folder with an nbgrader_config.py, and the settings that apply to it."""
+
     root: Path
     config: Config
 
@@ -34,7 +58,7 @@ class Course:
             above = [folder for folder in root.parents if (folder / CONFIG_FILE).is_file()]
             where = above[0] if above else "the top folder of your clone"
             raise CourseError(f"{root} is not a course: it has no {CONFIG_FILE}. Go to {where}.")
-        if WILDCARDS & set(str(root)):
+        if _WILDCARDS & set(str(root)):
             raise CourseError(f"nbgrader reads * ? and [ in a path as wildcards. Move {root}.")
 
         # Read the files that `nbgrader` reads, so that both use one gradebook.
@@ -51,7 +75,7 @@ class Course:
 
     @cached_property
     def layout(self) -> CourseDirectory:
-        """For reading only."""
+        """nbgrader's folder names and gradebook address. It is shared, so don't change it."""
         return self.directory()
 
     def directory(self, **settings: str) -> CourseDirectory:
@@ -62,7 +86,7 @@ class Course:
         return Gradebook(self.layout.db_url, self.layout.course_id)
 
     def folder(self, step: str, lesson: str = ".", student: str = ".") -> Path:
-        """`step` is source, release, submitted, autograded or feedback."""
+        """A folder of nbgrader's `step`: source, release, submitted, autograded or feedback."""
         name = getattr(self.layout, f"{step}_directory")
         return Path(self.layout.format_path(name, student, lesson))
 
@@ -74,7 +98,7 @@ class Course:
         return sorted({notebook.parent.name for notebook in source.glob("[!.]*/*.ipynb")})
 
     def require(self, lesson: str) -> str:
-        """The lesson's name, which tab completion may have turned into `source/NAME/`."""
+        """The name of a lesson that must exist, given as `NAME` or as `source/NAME/`."""
         name, known = Path(lesson).name, self.lessons()
         if name not in known:
             raise CourseError(

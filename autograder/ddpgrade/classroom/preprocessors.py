@@ -29,7 +29,7 @@ class GradeSubmission(NbGraderPreprocessor):
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
         from ddpgrade.classroom.autograde.autograder import Autograder
         from ddpgrade.classroom.autograde.submission import printable
-        from ddpgrade.classroom.gradebook.scores import enter_failure, enter_scores
+        from ddpgrade.classroom.gradebook.write_grades import enter_failure, enter_scores
 
         lesson, student, name = map(
             resources["nbgrader"].get, ("assignment", "student", "notebook")

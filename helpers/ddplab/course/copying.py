@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,15 +68,12 @@ def fresh_copy(lessons: Path, target: Path, wanted: str) -> tuple[Path, Path | N
     lesson = _choose([*lesson_names(lessons), "welcome"], wanted)
     files = {name: data for name, data in _originals(lessons).items() if _lesson_of(name) == lesson}
     place = target / (welcome.NAME if lesson == "welcome" else lesson)
-    kept = None
+    backups = (place.with_stem(f"{place.stem}-old-{n}") for n in itertools.count(1))
+    kept = next(b for b in backups if not os.path.lexists(b)) if os.path.lexists(place) else None
     # The new copy is complete before the old one moves, so a full disk changes nothing.
-    with _explained(place), tempfile.TemporaryDirectory(prefix=".ddplab-", dir=target) as draft:
+    with _explained(place), atomic.replacing(place, backup=kept) as draft:
         for name, content in files.items():
-            _create(Path(draft, name), content)
-        if os.path.lexists(place):
-            names = (place.with_stem(f"{place.stem}-old-{n}") for n in itertools.count(1))
-            kept = place.rename(next(name for name in names if not os.path.lexists(name)))
-        Path(draft, place.name).rename(place)
+            _create(draft.parent / name, content)
     fingerprints = {name: _fingerprint(content) for name, content in files.items()}
     _write_record(target, _read_record(target) | fingerprints)
     return place, kept
@@ -139,7 +135,7 @@ def _write_record(target: Path, files: dict[str, str]) -> None:
     # Without the record only the wording of a later report suffers.
     with contextlib.suppress(OSError):
         document = json.dumps({"version": VERSION, "files": files}, indent=1, sort_keys=True)
-        atomic.replace(target / RECORD, document.encode() + b"\n")
+        atomic.replace_file(target / RECORD, document.encode() + b"\n")
 
 
 @contextlib.contextmanager

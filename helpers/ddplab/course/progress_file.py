@@ -72,7 +72,7 @@ def write(folder: str | os.PathLike[str], section: str, key: str, value: Any) ->
             else:
                 entries[key] = value
             document = {"version": VERSION, "sections": saved.sections}
-            atomic.replace(path, json.dumps(document, indent=1).encode() + b"\n")
+            atomic.replace_file(path, json.dumps(document, indent=1).encode() + b"\n")
             return saved.notice
     except _Newer as newer:
         return str(newer)

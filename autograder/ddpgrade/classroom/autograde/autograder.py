@@ -21,9 +21,8 @@ from ddpgrade.classroom.autograde.submission import (
     handed_in,
     printable,
     read_cells,
-    unusable_id,
 )
-from ddpgrade.classroom.course import Course, NotGraded
+from ddpgrade.classroom.course import Course, NotGraded, unusable_id
 from ddpgrade.classroom.gradebook.grading_record import KEY, GradingRecord, read_json, record_in
 
 
@@ -66,7 +65,7 @@ class Autograder:
     def run(self, student: str, reference: ReferenceNotebook) -> NotebookNode:
         """The executed notebook, with its record. Raises `NotGraded`."""
         if problem := unusable_id(student):
-            raise NotGraded(problem)
+            raise NotGraded(f"the id {problem}: rename the student's folder")
         files = handed_in(self.course, self.lesson, student)
         limit = self.settings.sandbox.disk_mb
         if sum(path.stat().st_size for path in files.values()) > limit * MB // 2:

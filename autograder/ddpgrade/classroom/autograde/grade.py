@@ -10,15 +10,15 @@ import filelock
 import nbformat
 from nbformat import NotebookNode
 
-from ddpgrade.classroom.atomic import replace_file
 from ddpgrade.classroom.autograde.autograder import Autograder
 from ddpgrade.classroom.autograde.sandbox import MB, Sandbox
-from ddpgrade.classroom.autograde.submission import printable, receipts, timestamp, unusable_id
-from ddpgrade.classroom.course import Course, CourseError, NotGraded
+from ddpgrade.classroom.autograde.submission import printable, receipts, timestamp
+from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
 from ddpgrade.classroom.feedback import feedback_page
-from ddpgrade.classroom.gradebook import scores
-from ddpgrade.classroom.gradebook.results import Result, result, submitters
+from ddpgrade.classroom.gradebook import write_grades
+from ddpgrade.classroom.gradebook.read_grades import Result, result, submitters
 from ddpgrade.classroom.release.generate import register
+from ddplab.course.atomic import replace_file
 from ddplab.launcher.capacity import capacity
 
 
@@ -122,7 +122,7 @@ def _save(course: Course, lesson: str, work: _Work) -> Graded:
         except NotGraded as reason:
             failure = str(reason)
     if failure and not unusable_id(work.student):
-        scores.enter_failure(course, lesson, work.student, printable(failure))
+        write_grades.enter_failure(course, lesson, work.student, printable(failure))
     with course.gradebook() as book:
         return Graded(result(course, book, lesson, work.student), work.unchanged and not failure)
 
@@ -132,13 +132,13 @@ def _save_scores(course: Course, lesson: str, work: _Work) -> None:
     student = work.student
     time, files = timestamp(course, lesson, student), receipts(course, lesson, student)
     if not work.unchanged:
-        scores.withdraw(course, lesson, student)
+        write_grades.withdraw(course, lesson, student)
     feedback, autograded = (course.folder(s, lesson, student) for s in ("feedback", "autograded"))
     with course.gradebook() as book:
-        scores.enter_submission(course, book, lesson, student, time)
+        write_grades.enter_submission(course, book, lesson, student, time)
         for name, notebook in work.notebooks.items():
-            scores.enter_scores(course, book, lesson, student, name, notebook)
-            scores.enter_late_penalty(course, lesson, student, name)
+            write_grades.enter_scores(course, book, lesson, student, name, notebook)
+            write_grades.enter_late_penalty(course, lesson, student, name)
             page = feedback_page(book.find_submission_notebook(name, lesson, student), notebook)
             replace_file(feedback / f"{name}.html", page.encode(errors="replace"))
     for folder, (file, content) in itertools.product((feedback, autograded), files.items()):

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbgrader.utils import parse_utc
 
-from ddpgrade.classroom.course import WILDCARDS, Course, NotGraded
+from ddpgrade.classroom.course import Course, NotGraded
 
 # nbgrader's exchange adds these, and needs them beside the feedback to return it.
 RECEIPTS = ("timestamp.txt", "submission_secret.txt")
@@ -31,15 +31,6 @@ class SubmittedCell:
 def printable(text: str) -> str:
     """Students choose file names and error texts, which end up on the instructor's terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in text)
-
-
-def unusable_id(student: str) -> str | None:
-    """Why a folder's name can't be a student's id, if it can't."""
-    if printable(student) != student:
-        return "its name isn't printable UTF-8: rename the student's folder"
-    if WILDCARDS & set(student):
-        return "nbgrader reads * ? and [ as wildcards: rename the student's folder"
-    return None
 
 
 def files_in(course: Course, folder: Path) -> dict[Path, Path]:

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ddpgrade.classroom.atomic import replace_file
 from ddpgrade.classroom.autograde.scoring import Verdict
 from ddpgrade.classroom.course import Course
+from ddplab.course.atomic import replace_file
 
 KEY = "ddpgrade"  # in the notebook's metadata
 VERSION = 1

@@ -6,15 +6,15 @@ from pathlib import Path
 from nbgrader.exchange import ExchangeFactory, default
 from nbgrader.utils import parse_utc
 
-from ddpgrade.classroom.course import Course, CourseError
-from ddpgrade.classroom.lms.bundle import Refused, folder_entries
-from ddpgrade.classroom.lms.people import Directory, unusable
-from ddpgrade.classroom.lms.uploads import Delivery, Upload
+from ddpgrade.classroom.course import Course, CourseError, unusable_id
+from ddpgrade.classroom.lms.archive import Refused, folder_entries
+from ddpgrade.classroom.lms.download import Download, Upload
+from ddpgrade.classroom.lms.students import StudentIndex
 
 
-def sort_exchange(
-    course: Course, lesson: str, people: Directory, prefer_by: datetime | None = None
-) -> Delivery:
+def read_exchange(
+    course: Course, lesson: str, students: StudentIndex, prefer_by: datetime | None = None
+) -> Download:
     """nbgrader's own `collect` follows links and has no limits, so this reads the folders."""
     if ExchangeFactory(config=course.config).collect is not default.ExchangeCollect:
         raise CourseError(f"This course has its own exchange. Run `nbgrader collect {lesson}`.")
@@ -27,7 +27,7 @@ def sort_exchange(
             f"c.Exchange.root and run `nbgrader release_assignment {lesson}`."
         )
 
-    delivery = Delivery()
+    download = Download()
     attempts: dict[str, list[tuple[datetime, str, Path]]] = {}
     for folder in sorted(inbound.iterdir()):
         sender, found, rest = folder.name.rpartition(f"+{lesson}+")
@@ -37,23 +37,24 @@ def sort_exchange(
             time = parse_utc(rest.partition("+")[0])
         except (ValueError, OverflowError):
             time = None
-        if not time or not sender or unusable(sender) or folder.is_symlink():
-            delivery.strays[folder.name] = "was not made by `nbgrader submit`"
+        hidden = folder.name.startswith(".")
+        if not time or unusable_id(sender) or hidden or folder.is_symlink():
+            download.unmatched[folder.name] = "was not made by `nbgrader submit`"
             continue
-        student = next((person.id for person in people.by_id(sender)), sender)
+        student = next((known.id for known in students.by_id(sender)), sender)
         attempts.setdefault(student, []).append((time, sender, folder))
 
     for student, made in attempts.items():
         on_time = [attempt for attempt in made if prefer_by and attempt[0] <= prefer_by]
         time, sender, folder = max(on_time or made)
-        upload = delivery.uploads[student] = Upload(student, time=time, chosen=bool(on_time))
+        upload = download.uploads[student] = Upload(student, time=time, even_if_older=bool(on_time))
         try:
             upload.entries = [e for e in folder_entries(folder) if e.path.parts[0] != "feedback"]
         except Refused as error:
             upload.fault = str(error)
         if (owner := _owner(folder)) != sender:
-            delivery.notes.append(f"{student}'s submission was made by the account {owner}.")
-    return delivery
+            download.notes.append(f"{student}'s submission was made by the account {owner}.")
+    return download
 
 
 def _owner(folder: Path) -> str:

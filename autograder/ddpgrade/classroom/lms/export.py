@@ -5,10 +5,11 @@ import io
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.gradebook.results import Result
-from ddpgrade.classroom.lms.people import Person, fold
+from ddpgrade.classroom.course import Course, CourseError
+from ddpgrade.classroom.gradebook.read_grades import Result, select_results
 from ddpgrade.classroom.lms.roster import read_roster
+from ddpgrade.classroom.lms.students import Student, enrolled, fold
+from ddplab.course.atomic import replace_file
 
 _PLAIN = ("student_id", "assignment", "score", "max_score", "status")
 _CANVAS = ("Student", "ID", "SIS User ID", "SIS Login ID", "Section")
@@ -17,71 +18,86 @@ _MOODLE = ("First name", "Last name", "Student ID", "Email address")
 Rows = list[list[str]]
 
 
-def _plain(results: Sequence[Result], people: dict[str, Person]) -> Rows:
+def export(
+    course: Course, file: Path, format: str, lessons: list[str]
+) -> tuple[list[Result], list[str]]:
+    """Write the CSV file. Returns the results in it, and what to know before importing it."""
+    _require_replaceable(file)
+    # An LMS would show the whole class a 0 for each lesson that is still to come.
+    results = select_results(course, lessons, skip_unsubmitted=format != "plain")
+    students = enrolled(course)
+    cautions = _cautions(results, format, students)
+    replace_file(file, to_csv(results, format, students).encode(errors="replace"))
+    return results, cautions
+
+
+def _plain(results: Sequence[Result], students: dict[str, Student]) -> Rows:
     return [list(_PLAIN)] + [
         [_text(r.student), _text(r.lesson), _points(r.score), _points(r.max_score), r.status]
         for r in results
     ]
 
 
-def _canvas(results: Sequence[Result], people: dict[str, Person]) -> Rows:
+def _canvas(results: Sequence[Result], students: dict[str, Student]) -> Rows:
     possible, scores = _grid(results)
     rows = [
         [*_CANVAS, *map(_text, possible)],
         ["Points Possible", "", "", "", "", *map(_points, possible.values())],
     ]
-    for student, row in scores.items():
-        person = people[student]
-        name = ", ".join(filter(None, [person.last_name, person.first_name])) or student
+    for student_id, row in scores.items():
+        student = students[student_id]
+        name = ", ".join(filter(None, [student.last_name, student.first_name])) or student_id
         # Canvas goes by ID, and by the login where that is empty.
-        who = [name, person.lms_user_id, "", student, ""]
+        who = [name, student.lms_user_id, "", student_id, ""]
         rows.append([*map(_text, who), *(_points(row[lesson]) for lesson in possible)])
     return rows
 
 
-def _moodle(results: Sequence[Result], people: dict[str, Person]) -> Rows:
+def _moodle(results: Sequence[Result], students: dict[str, Student]) -> Rows:
     possible, scores = _grid(results)
     rows = [[*_MOODLE, *map(_text, possible)]]
-    for student, row in scores.items():
-        person = people[student]
-        who = [person.first_name, person.last_name, student, person.email]
+    for student_id, row in scores.items():
+        student = students[student_id]
+        who = [student.first_name, student.last_name, student_id, student.email]
         # A dash is Moodle's "no grade".
         rows.append([*map(_text, who), *(_points(row[lesson]) or "-" for lesson in possible)])
     return rows
 
 
-_LAYOUTS: dict[str, Callable[[Sequence[Result], dict[str, Person]], Rows]] = {
+_FORMATS: dict[str, Callable[[Sequence[Result], dict[str, Student]], Rows]] = {
     "plain": _plain,
     "canvas": _canvas,
     "moodle": _moodle,
 }
 
 
-def to_csv(results: Sequence[Result], layout: str = "plain", people: Iterable[Person] = ()) -> str:
-    known = {r.student: Person(r.student) for r in results} | {p.id: p for p in people}
-    return _quoted(_LAYOUTS[layout](results, known))
+def to_csv(
+    results: Sequence[Result], format: str = "plain", students: Iterable[Student] = ()
+) -> str:
+    known = {r.student: Student(r.student) for r in results} | {s.id: s for s in students}
+    return _quoted(_FORMATS[format](results, known))
 
 
-def cautions(results: Sequence[Result], layout: str, people: Sequence[Person]) -> list[str]:
+def _cautions(results: Sequence[Result], format: str, students: Sequence[Student]) -> list[str]:
     """What to know before importing the file. Raises where an LMS would get a wrong grade."""
-    students = sorted({result.student for result in results})
+    ids = sorted({result.student for result in results})
     first: dict[str, str] = {}
     found = [
         f"{twin} and {student} differ only in case. Keep one folder in submitted/, remove the "
         "other with `nbgrader db student remove ID`, and import the roster again."
-        for student in students
+        for student in ids
         if (twin := first.setdefault(fold(student), student)) != student
     ]
-    if found and layout != "plain":
+    if found and format != "plain":
         raise CourseError(found[0])
-    if layout == "canvas" and (few := [p.id for p in people if not p.lms_user_id]):
+    if format == "canvas" and (few := [s.id for s in students if not s.lms_user_id]):
         found.append(f"With no Canvas ID, these must match by login: {_some(few)}.")
-    if layout == "moodle" and (few := [p.id for p in people if not p.email]):
+    if format == "moodle" and (few := [s.id for s in students if not s.email]):
         found.append(f"These have no email address, so map from Student ID: {_some(few)}.")
     return found
 
 
-def require_replaceable(file: Path) -> None:
+def _require_replaceable(file: Path) -> None:
     """`ddpgrade export gradebook.db` and `ddpgrade export roster.csv` are easy slips."""
     if not file.exists():
         return

@@ -4,9 +4,9 @@ import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.lms.people import Person, fold, unusable
-from ddpgrade.classroom.lms.table import Row, Table, plain, read_table, refusal
+from ddpgrade.classroom.course import CourseError, unusable_id
+from ddpgrade.classroom.lms.csv_table import Row, Table, read_table, refusal, title_key
+from ddpgrade.classroom.lms.students import Student, fold
 
 EMAIL = ("Email address", "Email", "Mail")
 # Best first. The exchange and JupyterHub know students by their login.
@@ -23,7 +23,7 @@ _BLANKS = {"", "-", "--", "?", "n/a", "#n/a", "null", "none", "nan"}
 class Roster:
     file: Path
     id_column: str
-    people: dict[int, Person]  # By row.
+    students: dict[int, Student]  # By row.
     notes: list[str]
 
 
@@ -44,7 +44,7 @@ def read_roster(file: Path, id_column: str | None = None, encoding: str | None =
     title = table.header.get(key)
     first, last, full, email = (table.column(*names) for names in (_FIRST, _LAST, _FULL, EMAIL))
     lms = table.column("ID" if canvas else "lms_user_id")
-    people: dict[int, Person] = {}
+    students: dict[int, Student] = {}
     rows_by_id: dict[str, int] = {}
     problems = []
     for row in table.rows:
@@ -52,27 +52,27 @@ def read_roster(file: Path, id_column: str | None = None, encoding: str | None =
         if not (given or family):
             given, family = _split(row.get(full))
         address = "" if fold(row.get(email)) in _BLANKS else row.get(email)
-        person = Person(row.get(key), given, family, address, row.get(lms))
-        if problem := _fault(person, title):
+        student = Student(row.get(key), given, family, address, row.get(lms))
+        if problem := _fault(student, title):
             problems.append(f"row {row.number}: {problem}")
             continue
-        earlier = rows_by_id.setdefault(fold(person.id), row.number)
+        earlier = rows_by_id.setdefault(fold(student.id), row.number)
         if earlier == row.number:
-            people[earlier] = person
-        elif difference := _difference(people[earlier], person):
+            students[earlier] = student
+        elif difference := _difference(students[earlier], student):
             problems.append(
-                f"rows {earlier} and {row.number}: both are {person.id!r}, but {difference}"
+                f"rows {earlier} and {row.number}: both are {student.id!r}, but {difference}"
             )
         else:
-            people[earlier] = person.updated_by(people[earlier])
-            notes.append(f"Row {row.number} repeats {people[earlier].id} of row {earlier}.")
+            students[earlier] = student.updated_by(students[earlier])
+            notes.append(f"Row {row.number} repeats {students[earlier].id} of row {earlier}.")
     if problems:
         raise refusal(file, problems)
-    return Roster(file, title, people, notes)
+    return Roster(file, title, students, notes)
 
 
 def is_canvas(table: Table) -> bool:
-    titles = set(map(plain, table.header.cells))
+    titles = set(map(title_key, table.header.cells))
     return "id" in titles and bool(
         {"sisloginid", "sisuserid"} & titles or {"student", "section"} <= titles
     )
@@ -98,23 +98,25 @@ def _split(name: str) -> tuple[str, str]:
     return given.strip(), family.strip()
 
 
-def _fault(person: Person, title: str) -> str | None:
-    if fold(person.id) in _BLANKS:
-        who = repr(person.name) if person.name else "it"
+def _fault(student: Student, title: str) -> str | None:
+    if fold(student.id) in _BLANKS:
+        who = repr(student.name) if student.name else "it"
         return f"{who} has no {title}. Fill that in, delete the row, or use --id-column"
-    for number in (person.id, person.lms_user_id):
+    for number in (student.id, student.lms_user_id):
         if re.fullmatch(r"\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|\d+[.,]0+|\d{1,3}(,\d{3})+", number):
             return f"a spreadsheet has rewritten the id {number!r} as a number. Export it anew"
-    if re.search(r"\s|^#|^\W+$|^totals?$", fold(person.id)):
-        return f"{person.id!r} is no {title}. Delete the row if it is no student's"
-    if reason := unusable(person.id):
-        return f"{person.id!r} {reason}"
-    if person.email and not re.fullmatch(r"[^@\s]+@[^@\s]+", person.email):
-        return f"{person.email!r} is no email address. Have the cells shifted?"
+    if re.search(r"\s|^#|^\W+$|^totals?$", fold(student.id)):
+        return f"{student.id!r} is no {title}. Delete the row if it is no student's"
+    if student.id.startswith("."):
+        return f"{student.id!r} starts with a dot, which would hide the student's folder"
+    if reason := unusable_id(student.id):
+        return f"{student.id!r} {reason}"
+    if student.email and not re.fullmatch(r"[^@\s]+@[^@\s]+", student.email):
+        return f"{student.email!r} is no email address. Have the cells shifted?"
     return None
 
 
-def _difference(one: Person, other: Person) -> str | None:
+def _difference(one: Student, other: Student) -> str | None:
     for a, b in zip(asdict(one).values(), asdict(other).values(), strict=True):
         if a and b and fold(a) != fold(b):
             return f"one has {a!r} and the other {b!r}"

@@ -2,13 +2,14 @@
 
 import copy
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from nbgrader.converters import GenerateAssignment
 
-from ddpgrade.classroom.atomic import replace_folder
-from ddpgrade.classroom.convert import convert
 from ddpgrade.classroom.course import Course, CourseError
+from ddpgrade.classroom.release.convert import convert
+from ddplab.course.atomic import remove_drafts, replace_folder
 
 
 def student_files(course: Course, lesson: str) -> dict[Path, bytes]:
@@ -30,8 +31,17 @@ def release(course: Course, lesson: str, *, gradebook: bool = True) -> Path:
         _generate(course, lesson, gradebook=True)
 
     folder = course.folder("release", lesson)
+    remove_drafts(folder)
     replace_folder(folder, files)
     return folder
+
+
+def release_lessons(course: Course, lessons: list[str]) -> Iterator[tuple[str, Path]]:
+    """Release each lesson and yield it with its folder. If a master is refused, none changes."""
+    for lesson in lessons[1:]:  # `release` checks the first before it writes.
+        student_files(course, lesson)
+    for lesson in lessons:
+        yield lesson, release(course, lesson)
 
 
 def _generate(course: Course, lesson: str, *, gradebook: bool) -> dict[Path, bytes]:

@@ -5,10 +5,22 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.report.summary import LessonSummary
+from ddpgrade.classroom.course import Course, CourseError
+from ddpgrade.classroom.gradebook.read_grades import Result, select_results
+from ddpgrade.classroom.report.summary import LessonSummary, summarize
+from ddplab.course.atomic import replace_file
 
 _SIGNATURE = '<meta name="generator" content="ddpgrade report 1">'
+
+
+def write_report(course: Course, file: Path, lessons: list[str]) -> list[Result]:
+    """Write the page for these lessons, or for all that were submitted. Returns its results."""
+    _require_replaceable(file)
+    results = select_results(course, lessons, skip_unsubmitted=True)
+    names = sorted({result.lesson for result in results})
+    summaries = [summarize([r for r in results if r.lesson == name]) for name in names]
+    replace_file(file, render(summaries).encode(errors="replace"))
+    return results
 
 
 def render(lessons: Sequence[LessonSummary]) -> str:
@@ -19,6 +31,6 @@ def render(lessons: Sequence[LessonSummary]) -> str:
     return pages.from_string(template).render(lessons=lessons, signature=_SIGNATURE)
 
 
-def require_replaceable(file: Path) -> None:
+def _require_replaceable(file: Path) -> None:
     if file.exists() and (file.is_dir() or _SIGNATURE.encode() not in file.read_bytes()):
         raise CourseError(f"{file} exists and is no class report. Name another, like report.html.")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddpgrade.classroom.gradebook.results import ExerciseResult, Result
+from ddpgrade.classroom.gradebook.read_grades import ExerciseResult, Result
 
 BINS = 10
 # A number on its own, so that float32 and rank0 stay as they are.

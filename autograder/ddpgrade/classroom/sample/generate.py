@@ -16,7 +16,7 @@ from nbgrader.utils import is_solution
 
 from ddpgrade.classroom.course import CONFIG_FILE, Course, CourseError
 from ddpgrade.classroom.release.generate import release
-from ddpgrade.classroom.sample.accidents import ACCIDENTS
+from ddpgrade.classroom.sample.notebook_accidents import ACCIDENTS
 
 Kind = Literal["right", "half right", "untouched", "accident"]
 

@@ -8,8 +8,8 @@ from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
 from nbgrader.utils import is_grade, is_task
 
 from ddpgrade.classroom.autograde.reference import exercise_of, tests_digest
-from ddpgrade.classroom.autograde.submission import digest, handed_in, printable, unusable_id
-from ddpgrade.classroom.course import Course, NotGraded
+from ddpgrade.classroom.autograde.submission import digest, handed_in, printable
+from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
 from ddpgrade.classroom.gradebook.grading_record import (
     GradingRecord,
     read_failure,
@@ -45,6 +45,29 @@ def submitters(course: Course, lesson: str) -> list[str]:
     return [name for name in students if course.folder("submitted", lesson, name).is_dir()]
 
 
+def select_results(course: Course, lessons: list[str], *, skip_unsubmitted: bool) -> list[Result]:
+    """The results of the lessons named, by student and lesson. Raises if there are none.
+
+    With no lesson named it takes all, or with `skip_unsubmitted` those that someone has submitted.
+    """
+    if lessons:
+        names = sorted(set(course.select(lessons)))
+        results = [result for name in names for result in lesson_results(course, name)]
+    else:
+        results = class_results(course)
+    if not results:
+        raise CourseError(
+            "There are no students yet, or no lesson is released. "
+            "Run `ddpgrade roster FILE` and `ddpgrade release`, or grade a lesson."
+        )
+    if skip_unsubmitted and not lessons:
+        submitted = {result.lesson for result in results if result.status != "missing"}
+        if not submitted:
+            raise CourseError("Nobody has submitted anything yet. Run `ddpgrade collect LESSON`.")
+        results = [result for result in results if result.lesson in submitted]
+    return sorted(results, key=lambda result: (result.student, result.lesson))
+
+
 def class_results(course: Course) -> list[Result]:
     """Every known student, in every lesson that was released or that someone submitted."""
     submitted = {lesson: submitters(course, lesson) for lesson in course.lessons()}
@@ -69,7 +92,8 @@ def lesson_results(course: Course, lesson: str) -> list[Result]:
 def result(course: Course, book: Gradebook, lesson: str, student: str) -> Result:
     max_score = _max_score(course, book, lesson)
     if problem := unusable_id(student):
-        return Result(printable(student), lesson, "not graded", None, max_score, problem)
+        reason = f"the id {problem}: rename the student's folder"
+        return Result(printable(student), lesson, "not graded", None, max_score, reason)
     submitted = course.folder("submitted", lesson, student).is_dir()
     # Submissions may be archived once they are graded.
     files = digest(handed_in(course, lesson, student)) if submitted else None

@@ -38,7 +38,7 @@ class Entry:
 
 
 @contextmanager
-def opened(source: Path) -> Iterator[list[Entry]]:
+def open_archive(source: Path) -> Iterator[list[Entry]]:
     if source.is_dir():
         yield _within_total(source, folder_entries(source))
         return

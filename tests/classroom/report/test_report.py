@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from ddpgrade.classroom.gradebook.results import ExerciseResult, Result
+from ddpgrade.classroom.gradebook.read_grades import ExerciseResult, Result
 from ddpgrade.classroom.report.page import render
 from ddpgrade.classroom.report.summary import Diagnosis, summarize
-from tests.classroom.records import CANVAS, enrol, released_course
+from tests.classroom.rosters import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, RIGHT, ddpgrade, hand_in
 
 

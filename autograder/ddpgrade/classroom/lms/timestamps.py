@@ -10,39 +10,41 @@ from pathlib import Path
 from dateutil import parser, tz
 
 from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.lms.people import Directory, Person
+from ddpgrade.classroom.lms.csv_table import read_table, refusal
 from ddpgrade.classroom.lms.roster import EMAIL, LOGIN, NUMBER, is_canvas
-from ddpgrade.classroom.lms.table import read_table, refusal
+from ddpgrade.classroom.lms.students import Student, StudentIndex
 
 _WHEN = ("submitted_at", "Last modified (submission)", "timestamp", "submitted")
 
 
 @dataclass(frozen=True)
-class Times:
-    """Times are UTC without a zone, as nbgrader keeps them."""
+class Timestamps:
+    """Timestamps are UTC without a zone, as nbgrader keeps them."""
 
     by_student: dict[str, datetime] = field(default_factory=dict)
     # Moodle's worksheet also says whose the numbers in its zip are.
-    participants: dict[str, Person] = field(default_factory=dict)
+    participants: dict[str, Student] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def read_times(file: Path, people: Directory, timezone: str | None, encoding: str | None) -> Times:
+def read_timestamps(
+    file: Path, students: StudentIndex, timezone: str | None, encoding: str | None
+) -> Timestamps:
     zone = tz.gettz(timezone) if timezone else None
     # dateutil would take UTC+2 too, which people and POSIX read in opposite directions.
     if timezone and (zone is None or re.search(r"[-+]\d", timezone)):
         raise CourseError(f"{timezone!r} is no time zone's name. Name one like Europe/Berlin.")
     table = read_table(file, _WHEN, (*LOGIN, *NUMBER, *EMAIL), encoding)
     when, participant = table.column(*_WHEN), table.column("Identifier")
-    lookups: list[tuple[int | None, Callable[[str], list[Person]]]]
-    lookups = [(table.column(name), people.by_id) for name in (*LOGIN, *NUMBER, *EMAIL)]
-    lookups.append((table.column(*EMAIL), people.by_email))
+    lookups: list[tuple[int | None, Callable[[str], list[Student]]]]
+    lookups = [(table.column(name), students.by_id) for name in (*LOGIN, *NUMBER, *EMAIL)]
+    lookups.append((table.column(*EMAIL), students.by_email))
     if is_canvas(table):
-        lookups.insert(0, (table.column("ID"), people.by_canvas_id))
+        lookups.insert(0, (table.column("ID"), students.by_canvas_id))
     if all(column is None for column, _ in lookups):
         raise CourseError(f"{file} needs a column of students, such as student_id or Email.")
 
-    times, problems = Times(notes=list(table.notes)), []
+    times, problems = Timestamps(notes=list(table.notes)), []
     for row in table.rows:
         found = next(filter(None, (find(row.get(column)) for column, find in lookups)), [])
         submitted = row.get(when) not in ("", "-")

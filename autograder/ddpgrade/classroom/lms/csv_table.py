@@ -44,7 +44,11 @@ class Table:
     def column(self, *names: str) -> int | None:
         """The column of the first of these names that is there and isn't empty throughout."""
         for name in names:
-            named = [i for i, title in enumerate(self.header.cells) if plain(title) == plain(name)]
+            named = [
+                i
+                for i, title in enumerate(self.header.cells)
+                if title_key(title) == title_key(name)
+            ]
             filled = {tuple(row.get(i) for row in self.rows): i for i in named}
             found = [index for values, index in filled.items() if any(values)]
             if len(found) > 1:
@@ -55,7 +59,7 @@ class Table:
         return None
 
 
-def plain(title: str) -> str:
+def title_key(title: str) -> str:
     """`SIS Login ID`, `sis_login_id` and `SisLoginId` are one title."""
     return re.sub(r"[\W_]", "", title).casefold()
 
@@ -126,12 +130,12 @@ def _decode(file: Path, encoding: str | None) -> tuple[str, list[str]]:
 def _find_header(
     file: Path, lines: list[str], keys: Collection[str], others: Collection[str]
 ) -> tuple[int, str]:
-    wanted, known = set(map(plain, keys)), set(map(plain, [*keys, *others]))
+    wanted, known = set(map(title_key, keys)), set(map(title_key, [*keys, *others]))
     candidates = {}
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for separator in ",;\t|":
             cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
-            if (titles := set(map(plain, cells))) & wanted:
+            if (titles := set(map(title_key, cells))) & wanted:
                 candidates[index, separator] = (len(titles & known), -index, len(cells))
     if not candidates:
         first = next((line.strip() for line in lines if line.strip()), None)

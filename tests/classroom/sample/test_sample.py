@@ -1,9 +1,9 @@
 import pytest
 
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.sample.accidents import ACCIDENTS
 from ddpgrade.classroom.sample.generate import sample_class
-from tests.classroom.records import released_course
+from ddpgrade.classroom.sample.notebook_accidents import ACCIDENTS
+from tests.classroom.rosters import released_course
 from tests.classroom.tiny_course import LESSON, ddpgrade, exported, snapshot
 
 POINTS = {"double": 5, "q_fruit": 1.5}

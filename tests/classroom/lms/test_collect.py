@@ -6,9 +6,9 @@ import pytest
 from dateutil import tz
 
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.lms.times import parse_time
+from ddpgrade.classroom.lms.timestamps import parse_time
 from tests.classroom.exchange import Exchange
-from tests.classroom.records import CANVAS, MOODLE, enrol, released_course, zipped
+from tests.classroom.rosters import CANVAS, MOODLE, enrol, released_course, zipped
 from tests.classroom.tiny_course import LESSON, RIGHT, answer, ddpgrade, exported, snapshot
 
 NOTEBOOK = f"{LESSON}.ipynb"

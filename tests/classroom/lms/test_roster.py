@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.lms.people import Person
 from ddpgrade.classroom.lms.roster import read_roster
-from tests.classroom.records import CANVAS, MOODLE, enrol, released_course, students
+from ddpgrade.classroom.lms.students import Student
+from tests.classroom.rosters import CANVAS, MOODLE, enrol, released_course, students
 from tests.classroom.tiny_course import hand_in
 
 PLAIN = "id,first_name,last_name,email\n007,Stüdent,01,a@example.edu\nok,Student,02,\n"
-PEOPLE = [Person("007", "Stüdent", "01", "a@example.edu"), Person("ok", "Student", "02")]
+PEOPLE = [Student("007", "Stüdent", "01", "a@example.edu"), Student("ok", "Student", "02")]
 ROWS = PLAIN.splitlines(keepends=True)
 SAVED = {
     "as it is": PLAIN,
@@ -50,7 +50,7 @@ def read(folder, content, **options):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_however_it_was_saved_the_class_is_the_same(tmp_path, form):
-    assert list(read(tmp_path, SAVED[form]).people.values()) == PEOPLE
+    assert list(read(tmp_path, SAVED[form]).students.values()) == PEOPLE
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -65,7 +65,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, names, separator, 
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([["id", "Surname"], *rows])
     roster = read(tmp_path_factory.getbasetemp(), text.getvalue().encode(encoding))
-    assert [[person.id, person.last_name] for person in roster.people.values()] == rows
+    assert [[person.id, person.last_name] for person in roster.students.values()] == rows
 
 
 @pytest.mark.parametrize("content", [CANVAS, CANVAS.replace("\n", ",checked\n")])
@@ -73,8 +73,8 @@ def test_canvas_gives_logins_and_its_own_ids_and_no_row_that_is_no_student(cours
     done = enrol(course, content)
     assert "2 added" in done.stdout and "test student" in done.stdout
     assert students(course) == [
-        Person("student01", "Student", "01", lms_user_id="101"),
-        Person("student02", "Stüdent", "02", lms_user_id="102"),
+        Student("student01", "Student", "01", lms_user_id="101"),
+        Student("student02", "Stüdent", "02", lms_user_id="102"),
     ]
 
 
@@ -89,13 +89,13 @@ def test_canvas_gives_logins_and_its_own_ids_and_no_row_that_is_no_student(cours
     ],
 )
 def test_the_ids_come_from_the_best_column_or_the_one_named(tmp_path, content, options, first):
-    assert next(iter(read(tmp_path, content, **options).people.values())).id == first
+    assert next(iter(read(tmp_path, content, **options).students.values())).id == first
 
 
 def test_a_guessed_encoding_is_shown_and_can_be_overruled(tmp_path):
     content = PLAIN.encode("mac-roman")
     assert "'StŸdent' looks wrong" in read(tmp_path, content).notes[0]
-    assert list(read(tmp_path, content, encoding="mac-roman").people.values()) == PEOPLE
+    assert list(read(tmp_path, content, encoding="mac-roman").students.values()) == PEOPLE
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_a_later_list_updates_and_removes_nothing_and_keeps_the_courses_spelling
     assert "1 added, 1 updated" in done.stdout and "still in the course: 007" in done.stdout
     assert students(course) == [
         PEOPLE[0],
-        Person("early", email="c@example.edu"),
-        Person("ok", "Student", "02", "b@example.edu"),
+        Student("early", email="c@example.edu"),
+        Student("ok", "Student", "02", "b@example.edu"),
     ]
 
 

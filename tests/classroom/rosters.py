@@ -4,7 +4,7 @@ import shutil
 import zipfile
 
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.lms.people import enrolled
+from ddpgrade.classroom.lms.students import enrolled
 from tests.classroom.tiny_course import ddpgrade, tiny_course
 
 CANVAS = """\

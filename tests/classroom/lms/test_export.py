@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpgrade.classroom.gradebook.results import Result
+from ddpgrade.classroom.gradebook.read_grades import Result
 from ddpgrade.classroom.lms.export import to_csv
-from ddpgrade.classroom.lms.people import Person
-from tests.classroom.records import CANVAS, enrol, released_course
+from ddpgrade.classroom.lms.students import Student
+from tests.classroom.rosters import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, MASTER, ddpgrade, hand_in, save
 
 RESULTS = [
@@ -17,7 +17,7 @@ RESULTS = [
     Result("=1+1", "01", "not graded", None, 10, "corrupt"),
     Result("=1+1", "02", "graded", 6.5, 6.5),
 ]
-PEOPLE = [Person("s1", "Student", "01, Jr.", "s1@example.edu", "101")]
+PEOPLE = [Student("s1", "Student", "01, Jr.", "s1@example.edu", "101")]
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_moodle_has_a_dash_for_no_grade():
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.text('=+-@\t\r\n ,;"a1', min_size=1), st.sampled_from(["plain", "canvas", "moodle"]))
 def test_no_text_shifts_a_column_or_starts_a_formula(text, layout):
-    rows = cells(to_csv([Result(text, text, "graded", 1, 2)], layout, [Person(*[text] * 5)]))
+    rows = cells(to_csv([Result(text, text, "graded", 1, 2)], layout, [Student(*[text] * 5)]))
     assert len({len(row) for row in rows}) == 1
     assert text in rows[-1] or f"'{text}" in rows[-1]
     assert not [c for row in rows for c in row if c.lstrip().startswith(("=", "+", "-", "@"))]

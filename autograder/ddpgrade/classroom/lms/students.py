@@ -1,0 +1,79 @@
+"""The students of a class, and finding one by what an LMS calls them."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+
+from ddpgrade.classroom.course import Course
+
+
+@dataclass(frozen=True)
+class Student:
+    """The fields of nbgrader's `Student`. `lms_user_id` is the number in Canvas's ID column."""
+
+    id: str
+    first_name: str = ""
+    last_name: str = ""
+    email: str = ""
+    lms_user_id: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.first_name} {self.last_name}".strip()
+
+    def updated_by(self, other: "Student") -> "Student":
+        return replace(self, **{field: value for field, value in asdict(other).items() if value})
+
+
+def enrolled(course: Course) -> list[Student]:
+    """Everyone in the gradebook, and everyone who has a folder in submitted/."""
+    folders = course.folder("submitted").glob("[!.]*")
+    students = {folder.name: Student(folder.name) for folder in folders if folder.is_dir()}
+    with course.gradebook() as book:
+        for student in book.students:
+            details = (student.first_name, student.last_name, student.email, student.lms_user_id)
+            students[student.id] = Student(student.id, *(detail or "" for detail in details))
+    return [students[name] for name in sorted(students)]
+
+
+def fold(text: str) -> str:
+    # macOS takes accents apart in file names.
+    return unicodedata.normalize("NFC", text).strip().casefold()
+
+
+class StudentIndex:
+    """Each look-up gives all who match, so that the caller can tell nobody from several."""
+
+    def __init__(self, students: Iterable[Student]) -> None:
+        self.all = list(students)
+        self._index: dict[tuple[str, str], list[Student]] = defaultdict(list)
+        for student in self.all:
+            keys = {
+                "id": fold(student.id),
+                "email": fold(student.email),
+                "canvas": student.lms_user_id,
+                "name": _words(student.name),
+            }
+            for kind, key in keys.items():
+                if key:
+                    self._index[kind, key].append(student)
+
+    def by_id(self, student_id: str) -> list[Student]:
+        found = self._index["id", fold(student_id)]
+        return [student for student in found if student.id == student_id] or found
+
+    def by_email(self, email: str) -> list[Student]:
+        return self._index["email", fold(email)]
+
+    def by_canvas_id(self, number: str) -> list[Student]:
+        return self._index["canvas", number]
+
+    def by_name(self, name: str) -> list[Student]:
+        return self._index["name", _words(name)]
+
+
+def _words(name: str) -> str:
+    """A site may put the family name first, and file names lose punctuation."""
+    return " ".join(sorted(re.sub(r"[^\w\s]", "", fold(name).replace("_", " ")).split()))
