@@ -4,7 +4,6 @@ Exits with 1 if a target is missed. The machine should be otherwise idle.
 """
 
 import contextlib
-import importlib
 import io
 import json
 import os
@@ -105,18 +104,17 @@ def time_diagnoses() -> None:
 
 def time_checks() -> None:
     from ddpgrade import check
-    from ddpgrade.checking.exercise import find
+    from ddpgrade.kit.answers import listed_in
 
-    sys.path.append(str(ROOT))
-    for file in sorted((ROOT / "tests" / "answers").glob("*.py")):
-        importlib.import_module(f"tests.answers.{file.stem}")
-    answers = importlib.import_module("tests.answers.kit").ANSWERS
-    right = {answer.exercise: answer.code for answer in answers if answer.diagnosis is None}
+    files = sorted((ROOT / "answers").glob("*.py"))
+    listed = [(file.stem, answer) for file in files for answer in listed_in(file)]
+    right = {answer.exercise: answer.code for _, answer in listed if answer.verdict is None}
+    lessons = {answer.exercise: lesson for lesson, answer in listed}
     with contextlib.redirect_stdout(io.StringIO()):
         times = {name: seconds(partial(check, name, code)) for name, code in right.items()}
     median = statistics.median(times.values())
     report(f"median of {len(times)} visible checks", f"{median:.2f} s", "1 s", median < 1)
-    early = [taken for name, taken in times.items() if find(name).lesson < "07"]
+    early = [taken for name, taken in times.items() if lessons[name] < "07"]
     quick = sum(taken < 1 for taken in early)
     met = quick >= 0.9 * len(early)
     report("checks of lessons 01 to 06 under 1 s", f"{quick} of {len(early)}", "9 in 10", met)

@@ -22,7 +22,9 @@ def kernel(course):
             f"import ddplab, os, sys, threading\nsys.path.append({str(REPOSITORY)!r})\n"
             "import torch, torch.distributed as dist\n"
             "from ddplab import *\nfrom ddpgrade import *\n"
-            "from tests.answers.process_groups import mean_by_objects, mean_of_means",
+            "from tests.masters.lessons import answers_module\n"
+            "_answers = answers_module('01_process_groups')\n"
+            "mean_by_objects, mean_of_means = _answers.mean_by_objects, _answers.mean_of_means",
             watched=True,
         )
         assert reply.error == ""

@@ -1,40 +1,41 @@
-"""Proves each check: its starter fails, right answers pass, and wrong ones get their diagnosis."""
+"""Proves each check: its starter fails, right answers pass, and wrong ones get their verdict."""
 
 import ast
-import importlib
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
 import torch
 
 from ddpgrade import CheckFailed, check
-from ddpgrade.checking.exercise import all_exercises
-from tests.answers.kit import ANSWERS
-from tests.masters.lessons import tasks
+from ddpgrade.checking.registry import built_in, built_in_lessons
+from tests.masters.lessons import REPOSITORY, listed_answers, tasks
 
-ROOT = Path(__file__).parents[2]
-for file in sorted((ROOT / "tests" / "answers").glob("*.py")):
-    importlib.import_module(f"tests.answers.{file.stem}")
-
-EXERCISES = {exercise.id: exercise for exercise in all_exercises()}
-RIGHT = [answer for answer in ANSWERS if answer.diagnosis is None]
-WRONG = [answer for answer in ANSWERS if answer.diagnosis is not None]
+EVERY = [(lesson, exercise) for lesson in built_in_lessons() for exercise in built_in(lesson)]
+EXERCISES = {exercise.id: exercise for _, exercise in EVERY}
+LESSON_OF = {exercise.id: lesson for lesson, exercise in EVERY}
+ANSWERS = [answer for lesson in built_in_lessons() for answer in listed_answers(lesson)]
+RIGHT = [answer for answer in ANSWERS if answer.verdict is None]
+WRONG = [answer for answer in ANSWERS if answer.verdict is not None]
 
 
 def name(value):
     if isinstance(value, str):
-        return f"{EXERCISES[value].lesson}-{value}"
+        return f"{LESSON_OF[value]}-{value}"
     return f"{name(value.exercise)}-{value.code.__name__}"
 
 
-def marked(answers):
-    return [pytest.param(answer, marks=[pytest.mark.slow] * answer.slow) for answer in answers]
+def first_of_each(answers):
+    return list({answer.exercise: answer for answer in reversed(answers)}.values())
+
+
+def marked(values, quick):
+    """`make test` has the `quick` ones, and `make validate` the others."""
+    return [pytest.param(v, marks=[] if v in quick else [pytest.mark.lessons]) for v in values]
 
 
 def test_exercise_ids_are_unique():
-    assert len({id(exercise) for exercise in all_exercises()}) == len(EXERCISES)
+    assert len(EVERY) == len(EXERCISES) >= 66
 
 
 @pytest.mark.parametrize("exercise", EXERCISES, ids=name)
@@ -42,10 +43,10 @@ def test_exercise_has_hints_three_ranks_and_enough_answers(exercise):
     assert len(EXERCISES[exercise].hints) >= 3
     assert 3 in EXERCISES[exercise].world_sizes
     assert sum(answer.exercise == exercise for answer in RIGHT) >= 2
-    assert len({answer.diagnosis for answer in WRONG if answer.exercise == exercise}) >= 4
+    assert len({answer.verdict for answer in WRONG if answer.exercise == exercise}) >= 4
 
 
-@pytest.mark.parametrize("answer", marked(RIGHT), ids=name)
+@pytest.mark.parametrize("answer", marked(RIGHT, quick=first_of_each(RIGHT)), ids=name)
 def test_right_answer_passes(answer, capfd):
     generator = torch.get_rng_state()
     check(answer.exercise, answer.code)
@@ -62,18 +63,18 @@ def test_right_answer_passes_on_other_values(answer, capsys):
     assert "passed on 4 ranks" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("answer", marked(WRONG), ids=name)
-def test_wrong_answer_gets_its_diagnosis(answer):
+@pytest.mark.parametrize("answer", marked(WRONG, quick=first_of_each(WRONG)), ids=name)
+def test_wrong_answer_gets_its_verdict(answer):
     with pytest.raises(CheckFailed) as failure:
         check(answer.exercise, answer.code)
     print(failure.value)  # for reading the verdicts with -s
-    assert answer.diagnosis in str(failure.value)
+    assert answer.verdict in str(failure.value)
 
 
-@pytest.mark.parametrize("exercise", EXERCISES, ids=name)
+@pytest.mark.parametrize("exercise", marked(EXERCISES, quick=list(EXERCISES)[:1]), ids=name)
 def test_starter_fails(exercise):
-    lesson = EXERCISES[exercise].lesson
-    notebook = nbformat.read(ROOT / "notebooks" / lesson / f"{lesson}.ipynb", as_version=4)
+    lesson = LESSON_OF[exercise]
+    notebook = nbformat.read(REPOSITORY / "notebooks" / lesson / f"{lesson}.ipynb", as_version=4)
     answer, namespace = tasks(notebook)[exercise], {"__name__": "__main__"}
     for cell in notebook.cells:
         if cell.cell_type != "code" or cell.source.startswith("%%"):
@@ -89,5 +90,7 @@ def test_starter_fails(exercise):
     # The check names the answer: `overlap_ddp` is a class, and so is called `OverlapDDP`.
     sources = "\n".join(cell.source for cell in notebook.cells)
     starter = re.search(rf'\bcheck\(\s*"{exercise}",\s*(\w+)', sources)[1]
-    with pytest.raises(CheckFailed, match="not written yet"):
+    with pytest.raises(CheckFailed) as failure:
         check(exercise, namespace[starter])
+    assert failure.value.kind == "unwritten"
+    assert "not written yet" in str(failure.value)

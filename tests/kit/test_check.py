@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 
 from ddpgrade import CheckFailed, check, check_answer, hint, ready
-from tests.answers.process_groups import mean_by_objects, mean_of_means
+from tests.masters.lessons import answers_module
+
+answers = answers_module("01_process_groups")
+mean_by_objects, mean_of_means = answers.mean_by_objects, answers.mean_of_means
 
 
 def verdict(answer, **options):

@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ddpgrade.checking.trial import Trial
-from ddpgrade.checking.verdict import Wrong
+from ddpgrade.kit import Trial, Wrong
 
 
 def trial_of(answer):

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import ModuleType
 
 import nbformat
 from nbformat import NotebookNode
@@ -14,6 +15,19 @@ REGION = re.compile(r"### BEGIN (SOLUTION|HIDDEN TESTS)\n(.*?)### END \1", re.DO
 
 def master(lesson: str) -> NotebookNode:
     return nbformat.read(REPOSITORY / "source" / lesson / f"{lesson}.ipynb", 4)
+
+
+def listed_answers(lesson: str) -> list:
+    from ddpgrade.kit.answers import listed_in  # it imports torch
+
+    return listed_in(REPOSITORY / "answers" / f"{lesson}.py")
+
+
+def answers_module(lesson: str) -> ModuleType:
+    """The lesson's file of right and wrong answers."""
+    from ddpgrade.kit.files import import_file
+
+    return import_file(REPOSITORY / "answers" / f"{lesson}.py")
 
 
 def code_cells(notebook: NotebookNode) -> list[NotebookNode]:

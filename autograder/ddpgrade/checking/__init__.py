@@ -1,1 +1,1 @@
-"""Judging an answer: what an exercise is, how it is tried, and how the verdict is given."""
+"""What a notebook calls to have an answer checked. Importing it doesn't import torch."""

@@ -4,14 +4,16 @@ import hashlib
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ddpgrade.checking.exercise import Exercise, find
-from ddpgrade.checking.remembering import remembered
-from ddpgrade.checking.verdict import CheckFailed, Wrong, announce_pass
+from ddpgrade.checking.progress import remembered
+from ddpgrade.checking.verdict import CheckFailed, announce_pass
 from ddplab.analysis.words import listed
 from ddplab.display import show_note
 from ddplab.launcher import serialization
+
+if TYPE_CHECKING:
+    from ddpgrade.kit.exercises import Exercise
 
 # nbgrader interrupts a cell after 180 s, and then the student would learn nothing from it.
 _DEADLINE_SECONDS = 120
@@ -34,7 +36,7 @@ def check(
     A hidden test passes another `seed` and other `world_sizes`. `timeout` replaces the
     exercise's limit, in seconds, on one launch.
     """
-    exercise = find(exercise_id)
+    exercise = _find(exercise_id)
     sizes = exercise.world_sizes if world_sizes is None else tuple(world_sizes)
     if not sizes:
         raise ValueError("world_sizes is empty, so nothing would be checked.")
@@ -47,7 +49,13 @@ def check(
     announce_pass(exercise.id, f"passed on {listed(sizes)} rank{'s' * (sizes != (1,))}.")
 
 
-def _judge_visibly(exercise: Exercise, answer: Any, timeout: float) -> None:
+def _find(exercise_id: str) -> "Exercise":
+    from ddpgrade.checking.registry import find  # it imports torch, and `ddpgrade --help` mustn't
+
+    return find(exercise_id)
+
+
+def _judge_visibly(exercise: "Exercise", answer: Any, timeout: float) -> None:
     _passed.pop(exercise.id, None)
     _judge(exercise, answer, 0, exercise.world_sizes, timeout)
     _passed[exercise.id] = _fingerprint(answer)
@@ -62,17 +70,18 @@ def _fingerprint(answer: Any) -> bytes | None:
 
 
 def _judge(
-    exercise: Exercise, answer: Any, seed: int, sizes: Sequence[int], timeout: float
+    exercise: "Exercise", answer: Any, seed: int, sizes: Sequence[int], timeout: float
 ) -> None:
     import torch
 
-    from ddpgrade.checking.trial import Trial
+    from ddpgrade.kit import Trial, Wrong
 
     if not callable(answer):
         raise CheckFailed(
             exercise.id,
             f"the check needs your function or class, and got {type(answer).__name__}.",
             "Pass it without calling it, and don't give its name to anything else.",
+            kind="unusable",
         )
     deadline = time.monotonic() + _DEADLINE_SECONDS
     for world_size in sizes:
@@ -82,13 +91,20 @@ def _judge(
             with torch.random.fork_rng(devices=[]):
                 exercise.judge(trial)
         except Wrong as wrong:
-            evidence = (*wrong.evidence, *trial.printed())
-            raise CheckFailed(exercise.id, wrong.mistake, *evidence) from None
+            raise CheckFailed(
+                exercise.id,
+                wrong.mistake,
+                *wrong.evidence,
+                *trial.printed(),
+                kind=wrong.kind,
+                diagnosis=wrong.diagnosis,
+                cluster=wrong.cluster,
+            ) from None
 
 
 def hint(exercise_id: str) -> None:
     """Show the exercise's hints so far, and one more."""
-    hints = find(exercise_id).hints
+    hints = _find(exercise_id).hints
     _hints_given[exercise_id] += 1
     for number, text in enumerate(hints[: _hints_given[exercise_id]], 1):
         show_note(f"Hint {number} of {len(hints)}: {text}", "hint")
@@ -101,7 +117,7 @@ def ready(**answers: Any) -> bool:
     """
     waiting = []
     for exercise_id, answer in answers.items():
-        exercise = find(exercise_id)
+        exercise = _find(exercise_id)
         if (passed := _passed.get(exercise.id)) and passed == _fingerprint(answer):
             continue
         try:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from ddpgrade.checking.remembering import remembered
+from ddpgrade.checking.progress import remembered
 from ddpgrade.checking.verdict import CheckFailed, announce_pass
 
 _KINDS = {int: "a whole number", float: "a number", list: "a list", str: "a string"}
@@ -36,6 +36,7 @@ def _check_form(question_id: str, answer: Any, among: Collection[Any] | type | N
             question_id,
             "not answered yet.",
             f"Replace `raise NotImplementedError()` with `{question_id} = ...`, and run that cell.",
+            kind="unwritten",
         )
     if isinstance(among, type):
         if isinstance(answer, bool) or not isinstance(_as_written(answer, among), among):

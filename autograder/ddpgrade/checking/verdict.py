@@ -1,31 +1,45 @@
-"""The two outcomes of a check, and how they are shown."""
+"""The two outcomes of a check in a notebook: `CheckFailed`, or a note that it passed."""
 
 import textwrap
+from typing import TYPE_CHECKING
 
+from ddplab.analysis.diagnosis import Diagnosis
 from ddplab.display import Tone, error_lines, show_note
 
-
-class Wrong(Exception):
-    """Raised by an exercise: the mistake in a few words, then lines of evidence."""
-
-    def __init__(self, mistake: str, *evidence: str) -> None:
-        super().__init__(mistake, *evidence)
-        self.mistake = mistake
-        self.evidence = evidence
+if TYPE_CHECKING:  # the kit imports torch
+    from ddpgrade.kit.verdict import VerdictKind
 
 
 class CheckFailed(AssertionError):
-    """The answer isn't right yet. The text names the mistake and the evidence."""
+    """The answer to `exercise` isn't right yet. The other fields are those of the kit's `Wrong`."""
 
-    def __init__(self, exercise: str, mistake: str, *evidence: str) -> None:
+    def __init__(
+        self,
+        exercise: str,
+        mistake: str,
+        *evidence: str,
+        kind: "VerdictKind" = "wrong",
+        diagnosis: Diagnosis | None = None,
+        cluster: str = "",
+    ) -> None:
         super().__init__(exercise, mistake, *evidence)
         self.exercise = exercise
         self.mistake = mistake
         self.evidence = evidence
+        self.kind = kind
+        self.diagnosis = diagnosis
+        self.cluster = cluster
+
+    @property
+    def headline(self) -> str:
+        """The mistake, with what the failed launch ran on: "it would hang on 3 ranks."."""
+        if not self.cluster:
+            return self.mistake
+        return f"{self.mistake.removesuffix('.')} on {self.cluster}."
 
     def __str__(self) -> str:
         details = (textwrap.indent(line, "  ") for line in self.evidence)
-        return "\n".join([f"{self.exercise}: {self.mistake}", *details])
+        return "\n".join([f"{self.exercise}: {self.headline}", *details])
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of frames, which are ours, or a hidden test's.

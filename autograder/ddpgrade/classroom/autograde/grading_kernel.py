@@ -44,11 +44,10 @@ class GradingKernel:
         """Load the checks and remember them as they are, before any of the student's code."""
         try:
             import ddpgrade
-            from ddpgrade.checking.exercise import find
+            from ddpgrade.checking.registry import find
 
             for exercise in exercises:
                 find(exercise)
-                import ddpgrade.checking.trial
         except Exception as error:
             return {"status": "error", "ename": type(error).__name__, "evalue": str(error)}
         for name in ("check", "check_answer"):
@@ -72,7 +71,7 @@ class GradingKernel:
                 function(name, *args, **kwargs)
             except CheckFailed as failure:
                 details = "\n".join(failure.evidence)
-                self.checks.append({"id": name, "mistake": failure.mistake, "details": details})
+                self.checks.append({"id": name, "mistake": failure.headline, "details": details})
                 raise
             self.checks.append({"id": name})
 

@@ -1,3 +1,0 @@
-"""Lesson 09: an all-reduce from send and recv, and DDP from hooks and all-reduces."""
-
-LESSON = "09_build_ddp"

@@ -1,3 +1,0 @@
-"""Lesson 12. One answer, `main(args)`, and an exercise for each requirement that it must meet."""
-
-LESSON = "12_capstone"

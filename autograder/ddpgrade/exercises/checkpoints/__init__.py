@@ -1,3 +1,0 @@
-"""Lesson 07: checkpoints that survive a killed rank, and resume the very same run."""
-
-LESSON = "07_checkpoints"

@@ -1,3 +1,0 @@
-"""Lesson 05: scoring and predicting on all ranks, with every sample counted once."""
-
-LESSON = "05_evaluation"

@@ -1,0 +1,1 @@
+"""Lesson 01: places, joining a group, and the basic collectives."""

@@ -1,0 +1,1 @@
+"""Lesson 03: sharing out a dataset, or a stream, over the ranks."""

@@ -1,0 +1,1 @@
+"""Lesson 06: repairs of programs that hang, crash or drift."""

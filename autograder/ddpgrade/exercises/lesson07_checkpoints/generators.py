@@ -1,0 +1,118 @@
+"""`RngStates`: every rank's random generators, through one file that rank 0 writes."""
+
+import io
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpgrade.kit import Trial, Wrong, exercise
+from ddpgrade.kit.crashes import LaunchError
+
+Draws = dict[str, float]
+
+
+def draw() -> Draws:
+    """The next number from each global generator."""
+    return {"PyTorch": torch.rand((), dtype=torch.float64).item(), "Python": random.random()}
+
+
+def seed_by_rank(seed: int) -> None:
+    torch.manual_seed(1000 * seed + dist.get_rank())
+    random.seed(1000 * seed + dist.get_rank())
+
+
+def _save(answer: Callable[[], Any], seed: int) -> tuple[bytes, list[Draws], Draws]:
+    """The file's contents, the rank's draws up to the one after the save, and what it got then."""
+    seed_by_rank(seed)
+    expected = [draw() for _ in range(4)]
+    seed_by_rank(seed)
+    states, file = answer(), io.BytesIO()
+    for _ in expected[:-1]:  # as in training, one object is asked again and again
+        draw()
+        state = states.state_dict()
+    torch.save(state, file)
+    return file.getvalue(), expected, draw()
+
+
+def _load(answer: Callable[[], Any], saved: bytes) -> tuple[Draws, Draws]:
+    """What the rank draws after loading, and what it would have drawn without."""
+    seed_by_rank(-1)
+    untouched = draw()
+    seed_by_rank(-1)
+    answer().load_state_dict(torch.load(io.BytesIO(saved)))
+    return draw(), untouched
+
+
+def _require_loadable(saved: bytes) -> None:
+    try:
+        state = torch.load(io.BytesIO(saved), weights_only=True)
+    except pickle.UnpicklingError:
+        raise Wrong(
+            "torch.load refuses the state.",
+            "It accepts tensors, numbers, strings and plain containers of them, and the state "
+            "holds something else, such as a NumPy array or an object of your own.",
+        ) from None
+    if state is None:
+        raise Wrong("state_dict() returns nothing on rank 0.", "That is the rank which saves it.")
+
+
+def _state_in_a_slice(error: LaunchError) -> Wrong | None:
+    # Given a slice, PyTorch reads from the wrong address, and either crashes or finds nonsense.
+    if not any(sign in str(error) for sign in ("SIGSEGV", "SIGBUS", "Invalid mt19937 state")):
+        return None
+    return Wrong(
+        "PyTorch can't read the state that it is given back.",
+        "Is that a row or a slice of a larger tensor? torch.set_rng_state misreads those, so give "
+        "it a `.clone()`.",
+        *str(error).splitlines(),
+    )
+
+
+def _mistake(name: str, rank: int, got: float, untouched: float, by_rank: list[list[float]]) -> str:
+    if got == untouched:
+        return f"{name}'s generator isn't restored."
+    if got == by_rank[rank][0]:
+        return f"{name}'s generator goes back to its seed, and not to where it had got to."
+    if got in by_rank[rank]:
+        return "the state is that of an earlier call."
+    for other, draws in enumerate(by_rank):
+        if got == draws[-1]:
+            return f"rank {rank} goes on with rank {other}'s random numbers."
+    return f"{name}'s generator doesn't go on from where it was."
+
+
+@exercise(
+    id="RngStates",
+    hints=[
+        "Only rank 0's result reaches the file. What must it hold, for rank 1 to find its own?",
+        "`dist.all_gather_object(everyone, mine)` fills a list that has a place for each rank.",
+        "`state_dict` gathers each rank's pair of states. `load_state_dict` needs no collective: "
+        "every rank has read the whole list, and picks the entry for its global rank.",
+    ],
+)
+def rng_states(trial: Trial) -> None:
+    saves = trial.run(_save, trial.seed, nodes=trial.nodes).results
+    for rank, (_, expected, got) in enumerate(saves):
+        if got != expected[-1]:
+            raise Wrong(
+                "saving changes the random numbers.",
+                f"After state_dict(), rank {rank} didn't draw what it would have drawn without it.",
+            )
+    saved = saves[0][0]
+    _require_loadable(saved)
+    loads = trial.run(_load, saved, nodes=trial.nodes, explain=_state_in_a_slice).results
+    for rank, (got, untouched) in enumerate(loads):
+        for name in got:
+            by_rank = [[draws[name] for draws in expected] for _, expected, _ in saves]
+            if got[name] != by_rank[rank][-1]:
+                raise Wrong(
+                    _mistake(name, rank, got[name], untouched[name], by_rank),
+                    f"{trial.world_size} new processes on {trial.nodes} nodes loaded what rank 0's "
+                    "state_dict() had returned.",
+                    f"Rank {rank} then drew {got[name]:.4f} from {name}'s generator. Without the "
+                    f"interruption it draws {by_rank[rank][-1]:.4f}.",
+                )

@@ -1,0 +1,52 @@
+"""Real deaths for ranks: at once, or part of the way through writing a file."""
+
+import os
+import signal
+import sys
+
+import torch.distributed as dist
+
+from ddpgrade.kit import Wrong
+from ddpgrade.kit.crashes import LaunchError, killed
+
+_LESS_THAN_ANY_CHECKPOINT = 512  # bytes
+
+
+def require_signals() -> None:
+    if sys.platform == "win32":
+        raise Wrong(
+            "this check can't run on Windows.",
+            "It kills ranks with signals that Windows doesn't have. Use WSL, Linux or macOS.",
+        )
+
+
+def die(*_: object) -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_after_writing(size: int) -> None:
+    """From now on, this process is killed when a file that it writes would exceed `size` bytes.
+
+    The operating system keeps count, so it makes no difference how the file is written.
+    """
+    import resource
+
+    sys.dont_write_bytecode = True  # or an import could be the write that ends it
+    signal.signal(signal.SIGXFSZ, die)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+
+def let_only_rank_0_write() -> None:
+    """`other_writer` recognises the death of a rank that writes all the same."""
+    if dist.get_rank() != 0:
+        die_after_writing(_LESS_THAN_ANY_CHECKPOINT)
+
+
+def other_writer(error: LaunchError) -> Wrong | None:
+    if killed("SIGKILL")(error) and 0 not in error.ranks:
+        return Wrong(
+            "rank 0 isn't the only one to write.",
+            "Another rank began to write a file, and the check stopped it there.",
+            "Two writers can spoil one file, and several files can't be replaced as one.",
+        )
+    return None

@@ -1,0 +1,149 @@
+"""`load_weights`: a state dict with or without DDP's prefix, into a model with or without DDP."""
+
+import itertools
+import textwrap
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpgrade.kit import Answer, Trial, Wrong, exercise
+
+State = dict[str, Tensor]
+
+_LAYER_NAMES = (("body", "head"), ("submodule", "head"), ("module", "head"), ("module",))
+
+
+@dataclass(frozen=True)
+class Case:
+    layers: tuple[str, ...]
+    wrapped: bool
+    prefixed: bool
+    values: State  # under the plain model's own keys
+    flaw: str = ""  # why the state doesn't fit the model
+
+    @property
+    def state(self) -> State:
+        return {"module." * self.prefixed + key: value for key, value in self.values.items()}
+
+    def __str__(self) -> str:
+        return (
+            f"The model was {'in DDP' if self.wrapped else 'plain'}, with layers called "
+            f"{list(self.layers)}. The state was saved from "
+            f"{'a wrapper' if self.prefixed else 'a plain model'}, with keys such as "
+            f"{next(iter(self.state))!r}."
+        )
+
+
+@dataclass(frozen=True)
+class Load:
+    error: str | None
+    loaded: bool
+    keys_afterwards: list[str]
+    kept_parameters: bool
+    loaded_a_layer: bool  # as if the layer called `module` were the whole model
+
+
+def _model(layers: tuple[str, ...], width: int) -> nn.Module:
+    return nn.ModuleDict({name: nn.BatchNorm1d(width) for name in layers})  # it has buffers too
+
+
+def _cases(trial: Trial, width: int) -> list[Case]:
+    cases = []
+    for layers, wrapped, prefixed in itertools.product(_LAYER_NAMES, (False, True), (False, True)):
+        values = {
+            key: (10 * trial.randn(*value.shape)).to(value.dtype)
+            for key, value in _model(layers, width).state_dict().items()
+        }
+        cases.append(Case(layers, wrapped, prefixed, values))
+    for case in cases[:4]:
+        place = case.layers, case.wrapped, case.prefixed
+        fewer = {key: value for key, value in case.values.items() if key != "head.bias"}
+        more = {**case.values, "tail.bias": trial.randn(width)}
+        other = {key.replace("head.", "tail."): value for key, value in case.values.items()}
+        cases.append(Case(*place, fewer, "had no entry for `head.bias`"))
+        cases.append(Case(*place, more, "had an entry for `tail.bias`, which the model lacks"))
+        cases.append(Case(*place, other, "had entries for `tail` in place of those for `head`"))
+    return cases
+
+
+def _watch_prefixes(plain: nn.Module) -> list[str]:
+    """The list gains the prefix of each load that reaches a layer called `module`."""
+    prefixes: list[str] = []
+    if layer := dict(plain.named_children()).get("module"):
+        layer.register_load_state_dict_pre_hook(lambda _, __, prefix, *___: prefixes.append(prefix))
+    return prefixes
+
+
+def _load_each(answer: Answer, cases: list[Case], width: int) -> list[Load]:
+    loads = []
+    for case in cases:
+        plain, state, error = _model(case.layers, width), case.state, None
+        model = DistributedDataParallel(plain) if case.wrapped else plain
+        parameters, prefixes = list(plain.parameters()), _watch_prefixes(plain)
+        try:
+            answer(model, state)
+        except Exception as raised:
+            if case is cases[0]:  # nothing special about that one, so show the student's line
+                raise
+            error = textwrap.shorten(f"{type(raised).__name__}: {raised}", 160, placeholder=" ...")
+        now = plain.state_dict()
+        loaded = all(torch.equal(now[k], case.values.get(k, now[k])) for k in now)
+        kept = list(map(id, parameters)) == list(map(id, plain.parameters()))
+        loads.append(Load(error, loaded, list(state), kept, "" in prefixes))
+    return loads
+
+
+def _refusal(case: Case, load: Load) -> str:
+    if load.loaded_a_layer:
+        return "it takes a plain model with a layer called `module` for a wrapper."
+    if case.layers != _LAYER_NAMES[0]:
+        return "it takes part of a layer's name for DDP's prefix."
+    if case.wrapped and not case.prefixed:
+        return "it can't load a plain model's state into a wrapper."
+    return f"it can't load a wrapper's state into a {'wrapper' if case.wrapped else 'plain model'}."
+
+
+@exercise(
+    hints=[
+        "Four combinations become two if you first find the plain model. A wrapper is an instance "
+        "of `DDP`, and keeps it in `.module`.",
+        "The state's keys alone can't tell you: a layer called `module` looks just like the "
+        "prefix. What else do you have to compare them with?",
+        "If the state's keys are the plain model's own, load it as it is. If not, build a new dict "
+        "with `key.removeprefix(...)`, and let a strict load complain about whatever is left.",
+    ],
+)
+def load_weights(trial: Trial) -> None:
+    width = trial.randint(2, 5)
+    cases = _cases(trial, width)
+    for rank, loads in enumerate(trial.run(_load_each, cases, width).results):
+        for case, load in zip(cases, loads, strict=True):
+            if case.flaw and not load.error:
+                raise Wrong(
+                    "it accepts a state that doesn't fit the model.",
+                    f"The state {case.flaw}, and nothing was raised.",
+                )
+            if case.flaw:
+                continue
+            if load.error:
+                raise Wrong(_refusal(case, load), str(case), load.error)
+            if not load.loaded:
+                raise Wrong(
+                    "it raises no error, but the model doesn't get the values.",
+                    str(case),
+                    f"On rank {rank}, parameters or buffers were left as they were.",
+                )
+            if not load.kept_parameters:
+                raise Wrong(
+                    "it gives the model new parameters, and not new values.",
+                    "DDP and the optimizer hold on to the old ones, so the new ones wouldn't be "
+                    "trained. Copy into the parameters that are there.",
+                )
+            if set(load.keys_afterwards) != set(case.state):
+                raise Wrong(
+                    "it changes the caller's dict.",
+                    f"Afterwards, its first key was {next(iter(load.keys_afterwards), None)!r} "
+                    f"and not {next(iter(case.state))!r}.",
+                )

@@ -1,0 +1,1 @@
+"""Lesson 12. One answer, `main(args)`, and an exercise for each requirement that it must meet."""

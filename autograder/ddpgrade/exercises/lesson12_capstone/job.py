@@ -1,0 +1,149 @@
+"""A small job on some of the digits, what a run of it leaves, and the rule that all runs keep."""
+
+import functools
+import json
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpgrade.exercises.lesson12_capstone.original import make_model, one_process
+from ddpgrade.exercises.lesson12_capstone.watching import Life, watch
+from ddpgrade.kit import Trial, Wrong
+from ddpgrade.kit.words import brief
+from ddplab import launch
+from ddplab.data import digits
+
+EPOCHS = 3
+STEPS_IN_EPOCH = 9
+SAVE_EVERY = 3  # so an epoch has room for two kills, and ends on a checkpoint
+SAVE_SELDOM = 6  # doesn't divide an epoch, so the log gets ahead of the checkpoint
+SCORES = ("train_loss", "test_loss", "accuracy")
+
+Log = list[dict[str, Any]]
+
+_digits = functools.cache(digits)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run that came to its end."""
+
+    lives: list[Life]
+    output: list[str]
+    out: Path
+
+
+@dataclass(frozen=True)
+class Job:
+    trial: Trial
+    scratch: Path
+    data: dict[str, tuple[Tensor, ...]]
+    options: dict[str, Any]
+
+    def args(self, run: str) -> Namespace:
+        """Each run has a folder of its own, which doesn't exist at first."""
+        return Namespace(data=self.scratch / "digits.pt", out=self.scratch / run, **self.options)
+
+    def run(self, name: str = "undisturbed") -> Finished:
+        args = self.args(name)
+        run = self.trial.run(watch, args, init=False, nodes=self.trial.nodes)
+        for rank, (life, calls) in enumerate(zip(run.results, run.trace, strict=True)):
+            _require_teamwork(rank, life, len(calls), self.trial.world_size)
+        return Finished(run.results, run.output, args.out)
+
+    def alone(self) -> Finished:
+        args = self.args("alone")
+        run = launch(watch, one_process, args, world_size=1, init=False, quiet=True)
+        return Finished(run.results, run.output, args.out)
+
+
+@contextmanager
+def small_job(trial: Trial) -> Iterator[Job]:
+    """Whole batches that divide among the ranks, and a test set that doesn't."""
+    batch_size = trial.world_size * trial.randint(3, 5)
+    sizes = {"train": STEPS_IN_EPOCH * batch_size, "test": trial.world_size * 6 + 1}
+    data = {}
+    for (part, size), whole in zip(sizes.items(), _digits(), strict=True):
+        data[part] = whole[torch.randperm(len(whole), generator=trial.generator)[:size]]
+    options = {
+        "epochs": EPOCHS,
+        "batch_size": batch_size,
+        "lr": trial.randint(11, 19) / 100,
+        "seed": trial.randint(1, 999),
+        "save_every": SAVE_EVERY,
+    }
+    with tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as scratch:
+        torch.save(data, Path(scratch, "digits.pt"))
+        yield Job(trial, Path(scratch), data, options)
+
+
+def _require_teamwork(rank: int, life: Life, collectives: int, world_size: int) -> None:
+    if not life.steps:
+        raise Wrong("it doesn't train.", f"Rank {rank} never called `optimizer.step()`.")
+    if collectives < len(life.steps) and world_size > 1:
+        raise Wrong(
+            "the ranks don't train together.",
+            f"Rank {rank} took {len(life.steps)} steps and made {collectives} collectives, so it "
+            "trained a model of its own. Every requirement starts from one model, under DDP.",
+            "Is the model wrapped, and does training call the wrapper?",
+        )
+    with torch.device("meta"):
+        expected = sum(parameter.numel() for parameter in make_model().parameters())
+    if (found := len(life.steps[0].before)) != expected:
+        raise Wrong(
+            "it trains another model than the script's.",
+            f"The optimizer holds {found} weights, and `make_model()` has {expected}.",
+        )
+
+
+def distance(a: Tensor, b: Tensor) -> float:
+    """The largest difference between two sets of weights; infinite if one is not a number."""
+    return (a - b).abs().nan_to_num(torch.inf).max().item()
+
+
+def same_weights(a: Tensor, b: Tensor) -> bool:
+    return distance(a, b) < 1e-4
+
+
+def read_log(out: Path) -> Log:
+    """The log, which must have the form that the one-process script gives it."""
+    try:
+        log = json.loads((out / "log.json").read_bytes())
+    except FileNotFoundError:
+        raise Wrong("it leaves no log.", "There is no log.json in `args.out`.") from None
+    except ValueError as error:
+        raise Wrong("log.json is not valid JSON.", f"{error}. Who writes it, and how?") from None
+    for entry in log if isinstance(log, list) else [None]:
+        keys = ("epoch", *SCORES)
+        if not isinstance(entry, dict) or any(type(entry.get(k)) not in (int, float) for k in keys):
+            raise Wrong(
+                "log.json has another form than the script's.",
+                f"It should be a list of dicts with the numbers {', '.join(keys)}.",
+                f"It holds {brief(log)}.",
+            )
+    if (epochs := [entry["epoch"] for entry in log]) != list(range(1, EPOCHS + 1)):
+        raise Wrong(
+            "the log doesn't have each epoch once.",
+            f"After {EPOCHS} epochs, log.json has entries for epochs {epochs}.",
+        )
+    return log
+
+
+def read_model(out: Path) -> dict[str, Tensor]:
+    try:
+        state = torch.load(out / "model.pt")
+    except FileNotFoundError:
+        raise Wrong("it leaves no model.", "There is no model.pt in `args.out`.") from None
+    except Exception as error:
+        cause = f"`torch.load` raises {type(error).__name__}."
+        raise Wrong("model.pt can't be loaded.", cause, "It should hold a state dict.") from None
+    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+        raise Wrong("model.pt holds no state dict.", f"It holds {brief(state)}.")
+    return state

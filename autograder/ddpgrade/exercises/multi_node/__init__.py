@@ -1,3 +1,0 @@
-"""Lesson 08: who a rank is on a cluster, what its node must do for it, and which GPU it has."""
-
-LESSON = "08_multi_node"

@@ -1,3 +1,0 @@
-"""Lesson 10: measuring, fitting and predicting. No verdict depends on this machine's speed."""
-
-LESSON = "10_performance"

@@ -1,3 +1,0 @@
-"""Lesson 03: sharing out a dataset, or a stream, over the ranks."""
-
-LESSON = "03_samplers"

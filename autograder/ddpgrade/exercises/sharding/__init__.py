@@ -1,3 +1,0 @@
-"""Lesson 11: optimizer state, gradients, weights and checkpoints that are split over the ranks."""
-
-LESSON = "11_sharding"

@@ -1,3 +1,0 @@
-"""Lesson 02: choosing a device, wrapping a model, and keeping its replicas equal."""
-
-LESSON = "02_wrapping"

@@ -1,0 +1,25 @@
+"""Importing an instructor's file of checks or answers, which is in no package."""
+
+import functools
+import hashlib
+import linecache
+import sys
+from pathlib import Path
+from types import ModuleType
+
+
+def import_file(file: Path) -> ModuleType:
+    """The file as a module. It is run once, and again whenever it has been edited."""
+    return _run(file.resolve(), file.read_bytes())
+
+
+@functools.cache
+def _run(file: Path, source: bytes) -> ModuleType:
+    # A rank can't import a module of this name, so `launch` sends the functions themselves. It
+    # isn't imported in the usual way, which would leave a __pycache__ to be released to students.
+    digest = hashlib.sha256(bytes(file) + source).hexdigest()[:12]
+    module = sys.modules[f"ddpgrade_file_{digest}"] = ModuleType(f"ddpgrade_file_{digest}")
+    module.__file__ = str(file)
+    linecache.checkcache(str(file))
+    exec(compile(source, file, "exec"), vars(module))
+    return module

@@ -1,0 +1,201 @@
+"""One try of a student's answer, at one world size. Student code only ever runs in ranks."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ddpgrade.kit.crashes import Explainer, killed, verdict_on
+from ddpgrade.kit.expect import expect_type
+from ddpgrade.kit.inputs import PerRank, arguments_of
+from ddpgrade.kit.training import Model
+from ddpgrade.kit.verdict import Wrong
+from ddplab import LaunchError, Run, launch
+from ddplab.analysis.words import counted
+from ddplab.display import labelled
+from ddplab.launcher.serialization import SerializationError
+from ddplab.torchrun import TorchrunError, TorchrunTimeout
+from ddplab.torchrun_function import Outcome, call_under_torchrun
+from ddplab.trace.events import Call
+
+Answer = Callable[..., Any]  # the student's function or class
+Probe = Callable[..., Any]  # runs in each rank, and gets the answer as its first argument
+
+_PRINTED_LINES_SHOWN = 8  # of each rank
+
+
+@dataclass
+class Trial:
+    """What a check gets: seeded random data, and ways to run `answer` on `world_size` ranks.
+
+    Wherever it takes arguments for the ranks, a `PerRank` gives each rank its own item. `options`
+    go to `launch`. A launch that fails raises `Wrong`, in the words of the first of `crashes` that
+    fits.
+    """
+
+    answer: Any
+    world_size: int
+    seed: int
+    timeout: float  # for one launch
+    deadline: float  # for the whole check, by time.monotonic
+    generator: torch.Generator = field(init=False)
+    last_run: Run | None = field(init=False, default=None)  # a verdict shows what it printed
+
+    def __post_init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(self.seed * 100 + self.world_size)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.world_size)
+
+    @property
+    def nodes(self) -> int:
+        """The fewest nodes above one that the ranks split evenly over."""
+        return next((n for n in range(2, self.world_size + 1) if self.world_size % n == 0), 1)
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def randint(self, low: int, high: int) -> int:
+        """From `low` to `high`, both included."""
+        return int(torch.randint(low, high + 1, (), generator=self.generator))
+
+    def randperm(self, count: int) -> list[int]:
+        return torch.randperm(count, generator=self.generator).tolist()
+
+    def uneven_sizes(self, smallest: int = 1) -> list[int]:
+        """A different size for each rank, in no particular order."""
+        sizes = [smallest + 3 * rank + self.randint(0, 2) for rank in self.ranks]
+        return [sizes[i] for i in self.randperm(self.world_size)]
+
+    def seeded(self, model: Model, shrink: float = 1) -> Model:
+        """`model`, with its weights drawn from `randn` and divided by `shrink`."""
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.copy_(self.randn(*parameter.shape) / shrink)
+        return model
+
+    def call(
+        self,
+        *args: Any,
+        returns: type | None = None,
+        crashes: Iterable[Explainer] = (),
+        **options: Any,
+    ) -> list[Any]:
+        """What `answer(*args)` returns, by rank. Each result must be a `returns`, if given."""
+        return self.call_each([args], returns=returns, crashes=crashes, **options)[0]
+
+    def call_each(
+        self,
+        cases: Iterable[Sequence[Any]],
+        *,
+        returns: type | None = None,
+        crashes: Iterable[Explainer] = (),
+        **options: Any,
+    ) -> list[list[Any]]:
+        """Like `call` for each tuple of arguments, in one launch: by case, and then by rank."""
+        run = self.run(_call_each, list(cases), crashes=crashes, **options)
+        by_case = list(map(list, zip(*run.results, strict=True)))
+        if returns:
+            for results in by_case:
+                expect_type(results, returns)
+        return by_case
+
+    def run(
+        self, probe: Probe, *args: Any, crashes: Iterable[Explainer] = (), **options: Any
+    ) -> Run:
+        """Launch `probe(answer, *args)`, a function that sets the scene and reports what it saw."""
+        if explain := options.pop("explain", None):  # TRANSITIONAL
+            crashes = [explain]
+        try:
+            return self._launch(probe, args, options)
+        except LaunchError as error:
+            raise verdict_on(error, crashes) from None
+
+    def run_until_killed(
+        self, probe: Probe, *args: Any, crashes: Iterable[Explainer] = (), **options: Any
+    ) -> bool:
+        """Like `run`, for a probe that sends a rank SIGKILL. False if it never came to that."""
+        if explain := options.pop("explain", None):  # TRANSITIONAL
+            crashes = [explain]
+        try:
+            self._launch(probe, args, options)
+        except LaunchError as error:
+            if killed("SIGKILL")(error):
+                return True
+            raise verdict_on(error, crashes) from None
+        return False
+
+    def torchrun(self, probe: Probe, *args: Any, nodes: int = 1, max_restarts: int = 0) -> Outcome:
+        """Run `probe(answer, *args)` under real torchrun agents, with no group made for it.
+
+        It can't explain a hang, so it comes after `run` has found no fault.
+        """
+        self.last_run = None
+        cluster = counted(self.world_size, "rank")
+        try:
+            return call_under_torchrun(
+                _on_rank,
+                probe,
+                self.answer,
+                args,
+                world_size=self.world_size,
+                nodes=nodes,
+                max_restarts=max_restarts,
+                timeout=self._seconds_left(),
+            )
+        except TorchrunTimeout:
+            raise Wrong(
+                "the check ran out of time under torchrun.",
+                "Until then it had found no fault. If this machine is busy, run the check again "
+                "when it isn't. If it is idle, look for a wait that never ends.",
+                kind="timeout",
+                cluster=cluster,
+            ) from None
+        except TorchrunError as error:
+            lines = str(error).splitlines()
+            raise Wrong("it fails under torchrun.", *lines, cluster=cluster) from None
+
+    @property
+    def trace(self) -> list[list[Call]]:
+        """Each rank's collectives, sends and recvs in the last launch."""
+        return self.last_run.trace if self.last_run else []
+
+    def printed(self) -> list[str]:
+        """What the ranks printed in the last launch, as evidence for a student who is debugging."""
+        if not self.last_run or not any(self.last_run.output):
+            return []
+        output = [text.splitlines()[-_PRINTED_LINES_SHOWN:] for text in self.last_run.output]
+        return ["The ranks' last output:", *(f"  {line}" for line in labelled(output))]
+
+    def _seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 1)
+
+    def _launch(self, probe: Probe, args: tuple[Any, ...], options: dict[str, Any]) -> Run:
+        timeout = min(self.timeout, self._seconds_left())
+        options = {"world_size": self.world_size, "timeout": timeout, "quiet": True, **options}
+        for arg in args:
+            if isinstance(arg, PerRank) and len(arg) != options["world_size"]:
+                raise ValueError(
+                    f"A PerRank has {len(arg)} items for {options['world_size']} ranks."
+                )
+        try:
+            self.last_run = launch(_on_rank, probe, self.answer, args, **options)
+        except SerializationError as error:
+            raise Wrong("it can't be sent to the ranks.", str(error), kind="unusable") from None
+        except LaunchError as error:
+            self.last_run = error.run
+            raise
+        return self.last_run
+
+
+def _on_rank(probe: Probe, answer: Answer, args: Sequence[Any]) -> Any:
+    return probe(answer, *arguments_of(int(os.environ["RANK"]), args))
+
+
+def _call_each(answer: Answer, cases: Iterable[Sequence[Any]]) -> list[Any]:
+    rank = int(os.environ["RANK"])  # there may be no group, and the answer may change the variable
+    return [answer(*arguments_of(rank, args)) for args in cases]

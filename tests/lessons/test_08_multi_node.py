@@ -1,0 +1,116 @@
+"""What lesson 08 says without showing it, its check under torchrun, and its train.py.
+
+What it says of networks and of Slurm is held by tests/cluster, which needs root.
+"""
+
+import os
+import re
+import runpy
+import sys
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
+from ddpgrade import CheckFailed, check
+from ddplab import LaunchError, launch
+from tests.cluster import reference
+from tests.masters.lessons import LESSONS, answers_module, leaked, master
+
+answers = answers_module("08_multi_node")
+
+SCRIPT = str(reference.LESSON / "train.py")
+
+
+def test_agents_wait_ten_minutes_for_each_other():
+    assert dynamic_rendezvous.RendezvousTimeout().join == timedelta(minutes=10)
+
+
+def test_agents_are_sorted_by_name_as_text():
+    arrivals = [("gpu9", 1), ("gpu12", 2), ("gpu10", 3)]
+    agents = [dynamic_rendezvous._NodeDesc(host, pid, 0) for host, pid in arrivals]
+    assert [agent.addr for agent in sorted(agents)] == ["gpu10", "gpu12", "gpu9"]
+
+
+def test_the_check_runs_the_script_under_two_agents_of_two_ranks():
+    def main(*args):
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            shape = os.environ["GROUP_WORLD_SIZE"], os.environ["LOCAL_WORLD_SIZE"]
+            raise ValueError("{} agents of {}".format(*shape))
+        answers.ported(*args)
+
+    with pytest.raises(CheckFailed, match=r"(?s)fails under torchrun on 4 ranks.*2 agents of 2"):
+        check("cluster_main", main, world_sizes=(4,))
+
+
+@pytest.mark.parametrize(
+    ("exercise", "answer"),
+    [
+        ("rank_block", answers.block_from_a_list_of_owners),
+        ("fetch_once", answers.fetch_under_a_lock),
+        ("find_identity", answers.identity_from_a_table),
+        ("shared_gpus", answers.gpus_named_by_strings),
+        ("cluster_main", answers.main_repaired),
+    ],
+)
+def test_a_right_answer_passes_at_other_sizes(exercise, answer, capsys):
+    check(exercise, answer, seed=3, world_sizes=(1, 6))
+    assert "passed on 1 and 6 ranks" in capsys.readouterr().out
+
+
+def test_the_files_to_take_away_hold_no_lessons_solution():
+    text = "".join(file.read_text() for file in reference.LESSON.glob("train.*"))
+    assert [name for lesson in LESSONS for name in leaked(master(lesson), text)] == []
+
+
+def run_script(*args):
+    sys.argv = [SCRIPT, *args]
+    runpy.run_path(SCRIPT, run_name="__main__")
+
+
+def test_the_script_reaches_one_processs_weights(tmp_path):
+    output = tmp_path / "new" / "weights.pt"
+    args = [f"--epochs={reference.EPOCHS}", "--workers=1", f"--output={output}"]
+    run = launch(run_script, *args, world_size=4, nodes=2, init=False, quiet=True)
+    assert run.findings == []
+    reference.assert_trained(output, world_size=4)
+    assert len(re.findall(r"epoch \d+: [\d.]+ s,", run.output[0])) == reference.EPOCHS
+
+
+def test_the_script_refuses_a_folder_as_its_output_before_it_trains(tmp_path):
+    with pytest.raises(LaunchError, match="--output must name a file") as failure:
+        launch(run_script, f"--output={tmp_path}", init=False, quiet=True)
+    assert "epoch" not in failure.value.run.output[0]
+
+
+def test_the_script_says_how_to_start_it(monkeypatch, capsys):
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    monkeypatch.setattr(sys, "argv", [SCRIPT])
+    with pytest.raises(SystemExit):
+        runpy.run_path(SCRIPT, run_name="__main__")
+    assert "start it with torchrun" in capsys.readouterr().err
+
+
+def until_it_joins():
+    """Simulated GPUs have no NCCL, so the script can go no further."""
+    with patch.object(dist, "init_process_group", side_effect=SystemExit) as join:
+        try:
+            run_script()
+        except SystemExit:
+            if not join.called:
+                raise
+    return join.call_args.args, torch.cuda.current_device()
+
+
+def test_the_script_takes_its_gpu_before_it_asks_for_nccl():
+    run = launch(until_it_joins, world_size=4, nodes=2, simulated_gpus=2, init=False, quiet=True)
+    assert run.results == [(("nccl",), gpu) for gpu in (0, 1, 0, 1)]
+
+
+def test_the_script_refuses_a_node_with_too_few_gpus():
+    with pytest.raises(LaunchError) as failure:
+        launch(until_it_joins, simulated_gpus=1, init=False, quiet=True)
+    assert "2 rank(s) and 1 usable GPU(s)" in "".join(failure.value.run.output)

@@ -1,0 +1,134 @@
+"""What lesson 09 says about PyTorch without showing it, its pictures, and its checks' limits."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from ddpgrade import CheckFailed, check
+from ddplab import launch
+from ddplab.plots.overlap import last_step
+from ddplab.plots.ring import ring_rounds
+from tests.masters.lessons import answers_module
+
+answers = answers_module("09_build_ddp")
+
+MIB = 2**20
+
+
+def bucket_sizes(run, step):
+    return [call.bytes for call in run.trace[0] if call.in_backward and call.synced_steps == step]
+
+
+def test_ddps_default_caps_are_1_mib_and_then_25():
+    def two_steps():
+        model = DDP(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(28))))
+        for _ in range(2):
+            model(torch.randn(1, 512)).sum().backward()
+
+    assert bucket_sizes(launch(two_steps), 2) == [MIB, 25 * MIB, 2 * MIB]
+
+
+class OrderDependsOnRank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(2))
+
+    def forward(self, a_first):
+        if a_first:
+            return self.a.sum() + 100 * self.b.sum()
+        return 100 * self.b.sum() + self.a.sum()
+
+
+@pytest.mark.parametrize(("rank_0_uses_a_first", "sizes"), [(True, [8, 4]), (False, [4, 8])])
+def test_ddp_sends_in_the_order_that_rank_0_saw(rank_0_uses_a_first, sizes):
+    def two_steps():
+        model = DDP(OrderDependsOnRank(), bucket_cap_mb=4 / MIB)
+        for _ in range(2):
+            model.zero_grad()
+            model((dist.get_rank() == 0) == rank_0_uses_a_first).backward()
+        return model.module.a.grad.tolist(), model.module.b.grad.tolist()
+
+    run = launch(two_steps)
+    assert bucket_sizes(run, 2) == sizes
+    assert run.results == [([1], [100, 100])] * 2
+
+
+def test_a_home_made_bucket_that_lacks_a_gradient_is_silently_never_sent():
+    def step():
+        net = nn.Linear(1, 1, bias=False)
+        net.spare = nn.Parameter(torch.ones(1))
+        model = answers.Buckets(net)
+        model(torch.tensor([1.0 + dist.get_rank()])).backward()
+        model.finish_gradient_sync()
+        return net.weight.grad.item()
+
+    assert launch(step).results == [1, 2]
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 4, 7])
+def test_the_pictured_ring_finishes_one_chunk_a_rank_in_each_late_round(world_size):
+    finished = [
+        {sum(len(summed) == world_size for summed in row) for row in holdings}
+        for holdings in ring_rounds(world_size)
+    ]
+    assert finished == [{0}] * (world_size - 1) + [{n} for n in range(1, world_size + 1)]
+
+
+def test_last_step_keeps_one_steps_work_and_calls():
+    def train(steps):
+        model = answers.Overlap(nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(steps):
+            model(torch.randn(2)).backward()
+            model.finish_gradient_sync()
+            optimizer.step()
+
+    run = last_step(launch(train, 3))
+    for spans, calls in zip(run.spans, run.trace, strict=True):
+        assert [span.phase for span in spans] == ["forward", "backward", "step"]
+        assert [call.op for call in calls] == ["all_reduce"] * 2
+    with pytest.raises(ValueError, match="two optimizer steps"):
+        last_step(launch(train, 1))
+
+
+class SleepingInsteadOfWaiting(answers.Overlap):
+    def finish_gradient_sync(self):
+        time.sleep(0.1)
+        for _, gradient in self.pending:
+            gradient /= self.size
+        self.pending.clear()
+
+
+class UnpackingLongAfterButBeforeTheWait(answers.BucketsUnpackedBeforeTheWait):
+    def finish_gradient_sync(self):
+        time.sleep(0.1)
+        super().finish_gradient_sync()
+
+
+@pytest.mark.parametrize(
+    ("exercise", "answer", "verdict"),
+    [
+        ("overlap_ddp", SleepingInsteadOfWaiting, "doesn't wait for every call"),
+        ("bucket_ddp", UnpackingLongAfterButBeforeTheWait, "keeps its own gradients"),
+    ],
+)
+def test_a_race_is_lost_however_long_the_answer_dawdles(exercise, answer, verdict):
+    with pytest.raises(CheckFailed, match=verdict):
+        check(exercise, answer)
+
+
+@pytest.mark.parametrize(
+    ("exercise", "answer"),
+    [
+        ("ring_all_reduce", answers.ring_of_views),
+        ("bucket_ddp", answers.Buckets),
+        ("no_sync_ddp", answers.QuietBuckets),
+    ],
+)
+def test_right_answers_pass_on_one_rank(exercise, answer, capsys):
+    check(exercise, answer, world_sizes=(1,))
+    assert "passed on 1 rank" in capsys.readouterr().out

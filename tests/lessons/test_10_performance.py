@@ -1,0 +1,153 @@
+"""What lesson 10 says about PyTorch without showing it, and what must survive any timings."""
+
+import json
+import math
+import os
+import time
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.profiler import ProfilerActivity, profile
+
+from ddpgrade import check
+from ddpgrade.checking.registry import find
+from ddpgrade.kit import Trial, Wrong
+from ddplab import LaunchError, launch
+from ddplab.plots.performance import draw_forecast, draw_link, draw_steps
+from ddplab.trace.events import DDP_BUCKET_REBUILD
+from tests.masters.lessons import answers_module
+
+answers = answers_module("10_performance")
+
+
+def two_layers(**options):
+    return DDP(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), **options)
+
+
+def step(model):
+    model(torch.randn(2, 4)).sum().backward()
+
+
+def test_ddp_rebuilds_its_buckets_in_the_second_step():
+    def train():
+        model = two_layers()
+        for _ in range(4):
+            step(model)
+
+    for calls in launch(train).trace:
+        assert {call.synced_steps for call in calls if call.origin == DDP_BUCKET_REBUILD} == {1}
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_gradient_as_bucket_view_makes_gradients_share_one_buffer(as_view):
+    def buffers():
+        model = two_layers(gradient_as_bucket_view=as_view)
+        step(model)
+        return len({p.grad.untyped_storage().data_ptr() for p in model.parameters()})
+
+    assert launch(buffers).results == [1 if as_view else 4] * 2
+
+
+def test_the_profiler_is_silent_and_puts_gloo_on_threads_of_its_own(tmp_path):
+    def threads():
+        os.environ["KINETO_LOG_LEVEL"] = "6"
+        model = two_layers()
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            step(model)
+        file = tmp_path / f"rank{dist.get_rank()}.json"
+        profiler.export_chrome_trace(str(file))
+        events = json.loads(file.read_text())["traceEvents"]
+        return {
+            event["name"]: event.get("tid") for event in events
+        }, profiler.key_averages().table()
+
+    run = launch(threads)
+    assert run.output == ["", ""]
+    for thread, table in run.results:
+        assert thread["gloo:all_reduce"] != thread["c10d::allreduce_"]
+        assert "gloo:all_reduce" in table
+
+
+@pytest.mark.skipif(dist.is_nccl_available(), reason="this build has GPU support")
+def test_ddp_refuses_pytorchs_bfloat16_hook_in_a_cpu_build():
+    with pytest.raises(LaunchError, match="BF16 all reduce communication hook required CUDA"):
+        launch(lambda: two_layers().register_comm_hook(None, default_hooks.bf16_compress_hook))
+
+
+class InProcess(Trial):
+    """For exercises that need no ranks, so that many seeds cost little."""
+
+    def run(self, probe, *args, **options):
+        self.results = [probe(self.answer, *args)]
+        return self
+
+
+def judge(exercise, answer, seed, world_size):
+    try:
+        find(exercise).judge(InProcess(answer, world_size, seed, 15, time.monotonic()))
+    except Wrong as wrong:
+        return wrong.mistake
+    return "passed"
+
+
+@pytest.mark.parametrize(
+    ("exercise", "answer", "verdict"),
+    [
+        ("scaling_efficiency", answers.efficiency_by_speedup, "passed"),
+        ("fit_link", answers.fit_through_both_ends, "passed"),
+        ("fit_link", answers.fit_with_torch, "passed"),
+        ("fit_link", answers.fit_without_weights, "a little noise ruins the latency."),
+        ("predict_step", answers.prediction_by_backlog, "passed"),
+    ],
+)
+@settings(deadline=None)
+@given(seed=st.integers(0, 10_000), world_size=st.integers(1, 16))
+def test_the_made_up_cases_are_sound_for_any_seed(exercise, answer, verdict, seed, world_size):
+    assert judge(exercise, answer, seed, world_size) == verdict
+
+
+@pytest.mark.parametrize(
+    ("exercise", "answer"),
+    [
+        ("time_step", answers.timing_that_drops_the_first_times),
+        ("bf16_hook", answers.hook_with_a_future_of_its_own),
+        ("balanced_batches", answers.batches_dearest_first),
+    ],
+)
+def test_the_checks_take_a_single_rank(exercise, answer, capsys):
+    check(exercise, answer, world_sizes=(1,))
+    assert "passed on 1 rank." in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("latency", "bandwidth"), [(1e-4, 1e9), (0, 1e9), (1e-2, math.inf)])
+def test_the_pictures_take_a_fit_that_has_lost_a_term(latency, bandwidth, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plt, "show", lambda: figures.append(plt.gcf()))
+
+    def model(size, ranks):
+        return answers.transfers([size], ranks, latency, bandwidth)[0]
+
+    draw_link([64, 2**24], {2: [0.02, 0.01], 3: [0.01, 0.5]}, model, fitted_on=2)
+    draw_steps({1: 0.02, 2: 0.9}, {1: 0.03, 2: 0.03}, alone=0.03)
+    draw_forecast([1e6, 1e11], {"one": [8, 0.1], "two": [4, 0.1]}, own=bandwidth)
+    for figure in figures:
+        figure.canvas.draw()
+        plt.close(figure)
+
+    link, steps, forecast = ([t.get_text() for t in f.axes[0].get_legend().texts] for f in figures)
+    assert link == [
+        "2 ranks, measured",
+        "2 ranks, fitted",
+        "3 ranks, measured",
+        "3 ranks, predicted",
+    ]
+    assert steps == ["measured", "predicted", "computation alone"]
+    assert ("your link" in forecast) == math.isfinite(bandwidth)
