@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ddplab.launcher import serialization
 from ddplab.torchrun import TorchrunError, torchrun
@@ -20,10 +20,10 @@ from ddplab.trace.sites import Sites
 
 _SCRIPT = """\
 from ddplab.safe_exit import safe_exit
-from ddplab.torchrun_function import _be_a_rank
+from ddplab.torchrun_function import _run_rank
 
 with safe_exit():
-    _be_a_rank({folder!r})
+    _run_rank({folder!r})
 """
 
 
@@ -43,6 +43,7 @@ def call_under_torchrun(
     nodes: int = 1,
     max_restarts: int = 0,
     timeout: float = 120,
+    start_method: Literal["fork", "spawn"] | None = None,
 ) -> Outcome:
     """`fn(*args)` joins its own group, as a script would. A failure raises `TorchrunError`."""
     if nodes < 1 or world_size % nodes:
@@ -60,6 +61,7 @@ def call_under_torchrun(
             max_restarts=max_restarts,
             timeout=timeout,
             quiet=True,
+            start_method=start_method,
         )
         files = [folder / f"result-{rank}" for rank in range(world_size)]
         if missing := [rank for rank, file in enumerate(files) if not file.exists()]:
@@ -68,7 +70,7 @@ def call_under_torchrun(
     return Outcome(results, job.attempts[-1].output, len(job.attempts) - 1)
 
 
-def _be_a_rank(path: str) -> None:
+def _run_rank(path: str) -> None:
     result = Path(path) / f"result-{os.environ['RANK']}"
     result.unlink(missing_ok=True)  # an earlier attempt's
     sys.path[:], sources, code = pickle.loads((Path(path) / "call").read_bytes())

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from ddplab.torchrun import TorchrunError, torchrun
+from ddplab.launcher import forked
+from ddplab.torchrun import START_METHOD_VARIABLE, TorchrunError, TorchrunTimeout, torchrun
 from ddplab.torchrun_function import call_under_torchrun
 
 # Rank 1 crashes on the first attempt; then every rank holds on until the test has looked.
@@ -50,6 +51,13 @@ for pid in (os.getpid(), os.getppid(), child.pid):
 time.sleep(300)
 """
 
+LEAVES_A_DAEMON = """
+import os, pathlib, subprocess, sys
+
+daemon = subprocess.Popen(["sleep", "300"], start_new_session=True)
+pathlib.Path(sys.argv[1], f"{daemon.pid}.pid").touch()
+"""
+
 
 def script(folder, text):
     (folder / "script.py").write_text(text)
@@ -83,7 +91,7 @@ def listeners(process):
 
 @pytest.mark.parametrize(("nnodes", "per_node"), [(1, 2), (2, 1)])
 def test_a_job_restarts_and_listens_on_loopback_only(
-    nnodes, per_node, tmp_path, capfd, monkeypatch
+    nnodes, per_node, start_method, tmp_path, capfd, monkeypatch
 ):
     monkeypatch.setenv("PET_STANDALONE", "1")
     options = {"nnodes": nnodes, "nproc_per_node": per_node, "max_restarts": 1}
@@ -107,7 +115,8 @@ def test_a_job_restarts_and_listens_on_loopback_only(
 
     assert by_ranks == by_agents == {"127.0.0.1"}
     assert addresses <= {"127.0.0.1", "::1"}
-    assert [command[2:4] for command in commands] == [["-m", "torch.distributed.run"]] * nnodes
+    is_stock = [command[2:4] == ["-m", "torch.distributed.run"] for command in commands]
+    assert is_stock == [start_method == "spawn"] * nnodes
     lines = [f"[rank {rank}] node {rank // per_node} counts 2" for rank in range(2)]
     out, err = capfd.readouterr()
     assert out.splitlines() == [*lines, "torchrun restarted every rank (restart 1)", *lines]
@@ -116,21 +125,45 @@ def test_a_job_restarts_and_listens_on_loopback_only(
     assert not any(process.is_running() for process in [*ranks, *agents])
 
 
-def test_a_failure_shows_the_ranks_error(tmp_path):
+def test_a_failure_shows_the_ranks_error(start_method, tmp_path):
     with pytest.raises(TorchrunError, match=r"\[rank 0\] ZeroDivisionError"):
         torchrun(script(tmp_path, "1 / 0"), nproc_per_node=1)
 
 
-def test_the_time_limit_ends_the_agent(tmp_path):
-    earlier = set(psutil.Process().children())
-    with pytest.raises(TorchrunError, match="stopped after 1 seconds"):
+def test_the_time_limit_ends_the_agent(start_method, tmp_path):
+    forked.warm_up()
+    earlier = set(psutil.Process().children(recursive=True))
+    with pytest.raises(TorchrunTimeout, match="stopped after 1 seconds"):
         torchrun(script(tmp_path, NEVER_ENDS), tmp_path, timeout=1)
-    assert set(psutil.Process().children()) <= earlier
+    assert set(psutil.Process().children(recursive=True)) <= earlier
     assert not any(map(alive, pids(tmp_path)))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
-def test_nothing_outlives_the_caller(ending, tmp_path):
+def test_a_forked_job_leaves_not_even_a_daemon(tmp_path):
+    torchrun(script(tmp_path, LEAVES_A_DAEMON), tmp_path, start_method="fork")
+    assert len(pids(tmp_path)) == 2
+    assert not any(map(psutil.pid_exists, pids(tmp_path)))
+
+
+@pytest.mark.slow
+def test_a_job_fails_and_ends_when_the_fork_server_is_killed(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        path = script(tmp_path, NEVER_ENDS)
+        running = pool.submit(torchrun, path, tmp_path, start_method="fork")
+        wait_until(lambda: len(pids(tmp_path)) == 5)
+        forked.warm_up().process.kill()
+        with pytest.raises(TorchrunError, match="failed"):
+            running.result()
+    wait_until(lambda: not any(map(alive, pids(tmp_path))), seconds=20)
+    assert call_under_torchrun(int, start_method="fork").results == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda ending: ending.name,
+)
+def test_nothing_outlives_the_caller(ending, start_method, tmp_path):
     code = (
         "import signal, sys; from ddplab.torchrun import torchrun; "
         "signal.signal(signal.SIGINT, signal.default_int_handler); torchrun(*sys.argv[1:])"
@@ -150,14 +183,19 @@ def test_nothing_outlives_the_caller(ending, tmp_path):
     assert not any(map(alive, pids(tmp_path)))
 
 
-def test_bad_arguments_are_refused(tmp_path):
+def test_bad_arguments_are_refused(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match="no script"):
         torchrun(tmp_path / "missing.py")
     with pytest.raises(ValueError, match="must be positive"):
         torchrun(script(tmp_path, ""), nnodes=0)
+    with pytest.raises(ValueError, match="start_method must be"):
+        torchrun(script(tmp_path, ""), start_method="thread")
+    monkeypatch.setenv(START_METHOD_VARIABLE, "thread")
+    with pytest.raises(ValueError, match="start_method must be"):
+        torchrun(script(tmp_path, ""))
 
 
-def test_an_abort_at_shutdown_does_not_fail_a_function_that_has_returned():
+def test_an_abort_at_shutdown_does_not_fail_a_function_that_has_returned(start_method):
     def finish():
         atexit.register(os.abort)
         print("done", end="")

@@ -63,7 +63,7 @@ def check_options(init: Any, timeout: Any) -> None:
         raise ValueError(f"timeout must be more than 0 seconds, not {timeout}.")
 
 
-def choose_start_method(requested: Any, backend: str | None) -> str:
+def choose_start_method(requested: Any, backend: str | None = None) -> str:
     if requested not in (None, "fork", "spawn"):
         raise ValueError(f'start_method must be "fork" or "spawn", not {requested!r}.')
     unsafe = "with NCCL" if backend == "nccl" else sys.platform != "linux" and f"on {sys.platform}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddplab.launcher import serialization
-from ddplab.launcher.forked import ForkedRanks
+from ddplab.launcher.forked import ForkedProcesses
 from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output, readable, without_gloo_abort
 from ddplab.launcher.run import LaunchError, Run
@@ -32,7 +32,11 @@ def execute(
         closing(LiveStatus()) as status,
     ):
         folder = LaunchFolder(Path(path).absolute())
-        ranks = ForkedRanks(folder) if method == "fork" else SpawnedRanks(folder)
+        ranks = (
+            ForkedProcesses("ddplab.launcher.worker", folder.path)
+            if method == "fork"
+            else SpawnedRanks(folder)
+        )
         folder.save(replace(spec, began=time.time()))
         supervisor = Supervisor(spec, folder, outputs, status)
         diagnosis = None

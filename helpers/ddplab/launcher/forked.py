@@ -7,10 +7,10 @@ import subprocess
 import tempfile
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from ddplab.launcher import processes
-from ddplab.launcher.spec import LaunchFolder
 
 
 class ForkServer:
@@ -20,7 +20,7 @@ class ForkServer:
         self._ready = False
         with theirs:
             self.process = subprocess.Popen(
-                processes.python_running("ddplab.launcher.forkserver", str(theirs.fileno())),
+                processes.python_running("ddplab.launcher.forkserver:main", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -99,28 +99,44 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
-class ForkedRanks:
-    """One launch's ranks. Each gets a pair of pipes: for events, and for output."""
+class ForkedProcesses:
+    """Processes that the fork server forks to call `run(folder, index, *descriptors)` of a module.
 
-    def __init__(self, folder: LaunchFolder) -> None:
+    Each leads a process group, which is killed with it. With `whole_trees` its descendants in
+    other groups are killed too, which costs a search of the machine's processes.
+    """
+
+    def __init__(self, module: str, folder: Path, whole_trees: bool = False) -> None:
+        self._module = module
         self._folder = folder
-        self._pids: list[int] = []
+        self._whole_trees = whole_trees
+        self.pids: list[int] = []
         with _lock:
-            self._server = warm_up()
-            self._server.wait_until_ready()
+            self.server = warm_up()
+            self.server.wait_until_ready()
 
-    def start(self, pipes: list[list[int]]) -> None:
+    def start(self, descriptors: list[list[int]]) -> None:
+        """Fork a process for each list of file descriptors. The last of a list is for output."""
+        request = ("start", self._folder, self._module, len(descriptors), self._whole_trees)
         with _lock:
-            self._pids = self._server.ask(("start", self._folder.path, len(pipes)), pipes)
+            self.pids = self.server.ask(request, descriptors)
+
+    def poll(self) -> list[int | None]:
+        """Each process's exit code, or None while it runs."""
+        try:
+            with _lock:
+                return list(self.server.ask(("poll", self._folder), []))
+        except (EOFError, OSError):  # the fork server is gone, and they end with it
+            return [1] * len(self.pids)
 
     def stop(self) -> list[int | None]:
-        """End the ranks and all that they started, and return their exit codes."""
-        if not self._pids:
+        """End the processes and all that they started, and return their exit codes."""
+        if not self.pids:
             return []
         try:
             with _lock:
-                return list(self._server.ask(("stop", self._folder.path, 0), []))
-        except (EOFError, OSError):  # the server is gone, and left the ranks' workers behind
-            for pid in self._pids:
+                return list(self.server.ask(("stop", self._folder), []))
+        except (EOFError, OSError):  # the fork server is gone, and left their children behind
+            for pid in self.pids:
                 processes.kill_group(pid)
-            return [None] * len(self._pids)
+            return [None] * len(self.pids)

@@ -1,7 +1,7 @@
-"""The warm server: it imports PyTorch once, then forks fresh ranks on request.
+"""The fork server: a process that imports PyTorch once, and forks ranks and agents on request.
 
 It never computes and never touches CUDA, which is what makes forking it safe. When its socket
-closes, for whatever reason, it ends every rank and exits.
+closes, for whatever reason, it ends all that it has forked, and exits. `forked` is its client.
 """
 
 import contextlib
@@ -11,26 +11,37 @@ import os
 import shutil
 import socket
 import sys
+import traceback
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import psutil
+
 from ddplab.launcher import processes
-from ddplab.launcher.spec import LaunchFolder
+
+
+@dataclass(frozen=True)
+class _Children:
+    """The processes that were forked for one request."""
+
+    whole_trees: bool
+    pids: list[int] = field(default_factory=list)
 
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
     processes.adopt_orphans()
     _preload()
-    launches: dict[Path, list[int]] = {}
+    running: dict[Path, _Children] = {}  # by their temporary folder
     try:
         with contextlib.suppress(EOFError, ConnectionError):
             connection.send("ready")
-            _serve(connection, launches)
+            _serve(connection, running)
     finally:
-        for path, pids in launches.items():
-            _end(pids)
-            shutil.rmtree(path, ignore_errors=True)
+        for folder in list(running):
+            _stop(running, folder)
+            shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # an orderly shutdown of PyTorch takes a second and has nothing to save
 
 
@@ -47,38 +58,62 @@ def _preload() -> None:
     gc.enable()
 
 
-def _serve(connection: Connection, launches: dict[Path, list[int]]) -> None:
+def _serve(connection: Connection, running: dict[Path, _Children]) -> None:
     while True:
-        request, path, world_size = connection.recv()
-        if request == "start":
-            pids = launches[path] = []
-            for rank in range(world_size):
-                pids.append(_fork(connection, LaunchFolder(path), rank))
-            connection.send(pids)
-        else:
-            connection.send(_end(launches.pop(path)))
+        match connection.recv():
+            case "start", folder, module, count, whole_trees:
+                if module not in sys.modules:
+                    with contextlib.suppress(Exception):  # each child tries again, and reports it
+                        importlib.import_module(module)
+                    gc.freeze()
+                children = running[folder] = _Children(whole_trees)
+                for index in range(count):
+                    children.pids.append(_fork(connection, module, folder, index))
+                connection.send(children.pids)
+            case "poll", folder:
+                connection.send([_exit_code(pid) for pid in running[folder].pids])
+            case "stop", folder:
+                connection.send(_stop(running, folder))
 
 
-def _fork(connection: Connection, folder: LaunchFolder, rank: int) -> int:
-    from ddplab.launcher.worker import run
-
+def _fork(connection: Connection, module: str, folder: Path, index: int) -> int:
+    """Fork a process that calls the module's `run(folder, index, *descriptors)`."""
     with socket.socket(fileno=os.dup(connection.fileno())) as channel:
-        message, pipes, _, _ = socket.recv_fds(channel, 1, 2)
+        message, fds, _, _ = socket.recv_fds(channel, 1, 2)
     if not message:
         raise EOFError
     pid = os.fork()
     if pid == 0:
-        os.setpgid(0, 0)
-        connection.close()
-        run(folder, rank, *pipes)
+        try:
+            os.setpgid(0, 0)
+            connection.close()
+            importlib.import_module(module).run(folder, index, *fds)
+        except BaseException:
+            os.write(fds[-1], traceback.format_exc().encode())
+        finally:
+            os._exit(1)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.setpgid(pid, pid)  # on both sides, so that the group exists whichever runs first
-    for fd in pipes:
+    for fd in fds:
         os.close(fd)
     return pid
 
 
-def _end(pids: list[int]) -> list[int]:
-    for pid in pids:
+def _exit_code(pid: int) -> int | None:
+    """None while the child runs. It is left unreaped, so that no other process gets its pid."""
+    ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if ended is None:
+        return None
+    return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+
+def _stop(running: dict[Path, _Children], folder: Path) -> list[int]:
+    children = running.pop(folder)
+    if children.whole_trees:
+        processes.kill_tree(map(psutil.Process, children.pids))
+    for pid in children.pids:
         processes.kill_group(pid)
-    return [processes.reap_group(pid) for pid in pids]
+    codes = [processes.reap_group(pid) for pid in children.pids]
+    if children.whole_trees:
+        processes.reap_children(keep={pid for other in running.values() for pid in other.pids})
+    return codes

@@ -16,13 +16,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_DIE = 5
 
 
-def python_running(module: str, *args: str) -> list[str]:
-    """The command that runs `main()` of one of our modules.
+def python_running(function: str, *args: str) -> list[str]:
+    """The command that calls one of our functions, named as "module:function", in a new Python.
 
     `-P` keeps the working folder off the path: a student's `random.py` must not break it.
     """
+    module, name = function.split(":")
     home = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({home!r}); from {module} import main; main()"
+    code = f"import sys; sys.path.append({home!r}); from {module} import {name}; {name}()"
     return [sys.executable, "-P", "-c", code, *args]
 
 

@@ -1,22 +1,15 @@
 """Running an unmodified torchrun script on recorded ranks."""
 
-import atexit
-import contextlib
-import gc
-import io
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddplab.launcher import arguments, debugging, placement, serialization
+from ddplab.launcher import arguments, debugging, interpreter, placement, serialization
 from ddplab.launcher.execution import execute
 from ddplab.launcher.output import StreamedOutput
 from ddplab.launcher.run import Run
 from ddplab.launcher.spec import LaunchSpec
-
-_BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def run_script(
@@ -63,23 +56,10 @@ def _as_main(path: str) -> None:
     main["__file__"] = path
     try:
         exec(compile(Path(path).read_bytes(), path, "exec"), main)
-        _wind_down()
+        interpreter.run_exit_handlers()
     except SystemExit as stop:
-        _wind_down()
+        interpreter.run_exit_handlers()
         if stop.code:
             raise
     finally:
-        _flush_files()
-
-
-def _wind_down() -> None:
-    """What an interpreter does on its way out. A rank stays, and is killed in the end."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-
-
-def _flush_files() -> None:
-    for candidate in gc.get_objects():
-        if type(candidate) in _BUFFERED_FILES:
-            with contextlib.suppress(ValueError, OSError):
-                candidate.flush()
+        interpreter.flush_files()

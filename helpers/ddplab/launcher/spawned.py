@@ -33,7 +33,7 @@ class SpawnedRanks:
         for rank, (events, output) in enumerate(pipes):
             watchdog = subprocess.Popen(
                 processes.python_running(
-                    "ddplab.launcher.watchdog", str(self._folder.path), str(rank)
+                    "ddplab.launcher.watchdog:main", str(self._folder.path), str(rank)
                 ),
                 stdin=subprocess.PIPE,
                 stdout=events,

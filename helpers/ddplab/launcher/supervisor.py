@@ -18,7 +18,7 @@ from ddplab.analysis.findings.collector import Collector
 from ddplab.analysis.record import Record
 from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
-from ddplab.launcher.forked import ForkedRanks
+from ddplab.launcher.forked import ForkedProcesses
 from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output
 from ddplab.launcher.spawned import SpawnedRanks
@@ -66,7 +66,7 @@ class Supervisor:
         self._readers: list[threading.Thread] = []
         self._long_after = math.inf
 
-    def run(self, ranks: ForkedRanks | SpawnedRanks) -> Diagnosis | None:
+    def run(self, ranks: ForkedProcesses | SpawnedRanks) -> Diagnosis | None:
         """Whatever happens, no process of the launch is left when this returns or raises."""
         try:
             self._start(ranks)
@@ -95,7 +95,7 @@ class Supervisor:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def _start(self, ranks: ForkedRanks | SpawnedRanks) -> None:
+    def _start(self, ranks: ForkedProcesses | SpawnedRanks) -> None:
         pipes: list[list[int]] = []
         try:
             for rank, output in enumerate(self._outputs):

@@ -19,7 +19,7 @@ def main() -> None:
     path, rank = sys.argv[1:]
     processes.adopt_orphans()
     child = psutil.Popen(
-        processes.python_running("ddplab.launcher.worker", path, rank),
+        processes.python_running("ddplab.launcher.worker:run_spawned", path, rank),
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )

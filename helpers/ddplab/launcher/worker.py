@@ -1,21 +1,16 @@
 """The life of a rank: set up, run the function, report, and wait to be ended."""
 
-import ctypes
 import faulthandler
-import io
 import linecache
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
 import traceback
-import types
 from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
-import numpy.random
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -24,7 +19,7 @@ from ddplab import gpus
 from ddplab.analysis import explanations
 from ddplab.instrument.observer import Observer
 from ddplab.instrument.recorder import Recorder
-from ddplab.launcher import debugging, processes, rendezvous, serialization
+from ddplab.launcher import debugging, interpreter, processes, rendezvous, serialization
 from ddplab.launcher.capacity import capacity
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.launcher.stacks import DUMP_SIGNAL
@@ -33,24 +28,24 @@ from ddplab.trace.events import Died, Ending, Raised, Rank, Refusal, Returned, S
 from ddplab.trace.sites import Sites
 
 
-def main() -> NoReturn:
+def run_spawned() -> NoReturn:
     """The entry point of a fresh interpreter, whose stdout is for events and stderr for output."""
     folder, rank = sys.argv[1:]
-    run(LaunchFolder(Path(folder)), int(rank), events_fd=os.dup(1), output_fd=2)
+    run(Path(folder), int(rank), events_fd=os.dup(1), output_fd=2)
 
 
-def run(folder: LaunchFolder, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
+def run(folder: Path, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
     try:
         processes.die_with_parent()
-        _redirect_output(output_fd)
-        _live(folder, rank, Sender(events_fd))
+        interpreter.redirect_output(output_fd, output_fd, stdout_errors="backslashreplace")
+        main(LaunchFolder(folder), rank, Sender(events_fd))
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)  # never unwind into the server's code, or run its exit handlers
 
 
-def _live(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
+def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
     spec = folder.load()
     sites = Sites(spec.sources, spec.cwd)
     pid = os.getpid()
@@ -69,7 +64,7 @@ def _live(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
             ending = _describe(error, sites)
         if os.getpid() != pid:  # the function forked, and this is its child
             os._exit(0)
-        _flush()
+        interpreter.flush_c_streams()
         send(ending)
         # Leaving now would break the connections of peers that are still working.
         while True:
@@ -122,42 +117,13 @@ def _message(error: BaseException) -> str:
 
 
 def set_up_process(spec: LaunchSpec, folder: LaunchFolder, rank: Rank) -> None:
-    """Take on the caller's surroundings, and shed what was inherited from the server."""
-    os.environ.clear()
-    os.environ.update(spec.environments[rank])
+    """Give this process the caller's environment, folder and paths, and the rank's settings."""
+    interpreter.start_afresh(spec.environments[rank], spec.cwd, spec.path, spec.argv)
     if not spec.is_script:  # no exit handlers will run, so temporary files go with the launch
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder.path)
     if os.environ.get("PYTHONBREAKPOINT") is None:
         sys.breakpointhook = debugging.refuse_breakpoint
-    os.chdir(spec.cwd)
-    sys.path[:] = spec.path
-    sys.argv[:] = spec.argv
-    sys.path_importer_cache.clear()
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    multiprocessing.current_process().authkey = os.urandom(32)
     for filename, source in spec.sources.items():
         linecache.cache[filename] = (0, None, list(source.lines), filename)
-    threads = os.environ["OMP_NUM_THREADS"]
-    torch.set_num_threads(max(int(threads), 1) if threads.isdigit() else 1)
     if not spec.is_script and spec.world_size > capacity().cores:
         processes.stop_preempting()
-    dist.set_debug_level_from_env()
-    # Forked ranks would all draw the same numbers, which hides the bugs of real ones.
-    torch.default_generator.seed()
-    numpy.random.seed()
-
-
-def _redirect_output(fd: int) -> None:
-    """Send both streams to one pipe, at the level of descriptors so that C's output goes too."""
-    for stream in (1, 2):
-        os.dup2(fd, stream)
-    if fd > 2:
-        os.close(fd)
-    for name, stream in (("stdout", 1), ("stderr", 2)):
-        raw = io.FileIO(stream, "w", closefd=False)
-        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
-
-
-def _flush() -> None:
-    if sys.platform != "win32":
-        ctypes.CDLL(None).fflush(None)

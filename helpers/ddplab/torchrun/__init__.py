@@ -1,29 +1,26 @@
 """Run a script under the real torchrun, from a notebook, listening on loopback only.
 
 Stock torchrun serves its stores on every interface, whatever address it is given. Here the agents
-meet through a file, and a rendezvous plugin (`torchrun_plugins`) serves the ranks' store.
+meet through a file, and a rendezvous plugin (in `plugins`) serves the ranks' store.
 """
 
 import contextlib
 import itertools
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
+from typing import Literal
 
 from ddplab.display import error_lines, labelled, show_note, show_output
 from ddplab.launcher import placement
+from ddplab.launcher.arguments import choose_start_method
 from ddplab.launcher.output import Output
-from ddplab.launcher.processes import kill_tree
+from ddplab.torchrun.agents import AgentSpec, ForkedAgents, SpawnedAgents, run_agents
 
 LOOPBACK = "127.0.0.1"
+START_METHOD_VARIABLE = "DDPLAB_TORCHRUN_START_METHOD"
 
-_POLL_SECONDS = 0.1
 _ERROR_LINES_SHOWN = 12
 _ENTRY_POINTS = """\
 [torchrun.handlers]
@@ -78,11 +75,16 @@ def torchrun(
     max_restarts: int = 0,
     timeout: float = 120,
     quiet: bool = False,
+    start_method: Literal["fork", "spawn"] | None = None,
 ) -> TorchrunJob:
     """Do what `torchrun --nproc-per-node N script args` does, on the CPU, and wait for it.
 
     Each of the `nnodes` is an agent of its own on this machine. The ranks' stdout is shown in
     rank order at the end, unless `quiet`. A failure, or `timeout` seconds, raises `TorchrunError`.
+
+    On Linux the agents and ranks are forked from a process that has PyTorch loaded. Elsewhere, or
+    with `start_method="spawn"`, it runs the stock command, whose fresh interpreters take seconds.
+    The environment variable DDPLAB_TORCHRUN_START_METHOD changes the default.
     """
     if not Path(script).is_file():
         raise FileNotFoundError(f"There is no script {os.fspath(script)!r}.")
@@ -90,25 +92,26 @@ def torchrun(
         raise ValueError(
             "nproc_per_node, nnodes and timeout must be positive, and max_restarts not negative."
         )
+    method = choose_start_method(start_method or os.environ.get(START_METHOD_VARIABLE) or None)
     with tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as path:
         folder = Path(path).absolute()
-        command = [
-            *(sys.executable, "-P", "-m", "torch.distributed.run"),
+        agents = ForkedAgents(folder) if method == "fork" else SpawnedAgents()
+        options = [
             f"--nproc-per-node={nproc_per_node}",
             f"--nnodes={nnodes}",
             f"--max-restarts={max_restarts}",
             "--rdzv-backend=loopback",
             f"--rdzv-endpoint={folder / 'rendezvous'}",
-            f"--rdzv-conf=store_type=file,caller={os.getpid()}",
+            f"--rdzv-conf=store_type=file,parent={agents.parent}",
             f"--local-addr={LOOPBACK}",
             "--logs-specs=by_rank",
             f"--log-dir={folder}",
-            os.path.abspath(script),
-            *map(str, args),
         ]
+        command = [*options, os.path.abspath(script), *map(str, args)]
+        spec = AgentSpec(command, _environment(folder), os.getcwd())
         logs = [folder / f"agent-{node}.log" for node in range(nnodes)]
         try:
-            succeeded = _run_agents(command, _environment(folder), logs, timeout)
+            succeeded = run_agents(agents, spec, logs, timeout)
         finally:  # what was printed before an interrupt is worth seeing too
             job = TorchrunJob(_attempts(folder, nnodes * nproc_per_node), list(map(_read, logs)))
             if not quiet:
@@ -135,43 +138,6 @@ def _environment(folder: Path) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(paths),
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
-
-
-def _run_agents(
-    command: list[str], env: dict[str, str], logs: list[Path], timeout: float
-) -> bool | None:
-    """Run an agent for each log, and leave no process. Whether they succeeded; None if too late."""
-    agents: list[psutil.Popen] = []
-    descendants: set[psutil.Process] = set()  # remembered, as an orphan can't be traced later
-    deadline = time.monotonic() + timeout
-    try:
-        for log in logs:
-            with log.open("wb") as file:
-                agents.append(
-                    psutil.Popen(
-                        command,
-                        env=env,
-                        stdin=subprocess.DEVNULL,
-                        stdout=file,
-                        stderr=file,
-                        start_new_session=True,
-                    )
-                )
-        while time.monotonic() < deadline:
-            codes = [agent.poll() for agent in agents]
-            if any(codes):
-                return False
-            if None not in codes:
-                return True
-            for agent in agents:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    descendants.update(agent.children(recursive=True))
-            time.sleep(_POLL_SECONDS)
-        return None
-    finally:
-        kill_tree([*agents, *descendants])
-        for agent in agents:
-            agent.wait()
 
 
 def log_file(folder: Path, attempt: int, rank: int, stream: str) -> Path:

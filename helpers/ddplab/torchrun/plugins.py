@@ -53,8 +53,8 @@ def loopback() -> Callable[[rendezvous.RendezvousParameters], rendezvous.Rendezv
 
 def _create_handler(params: rendezvous.RendezvousParameters) -> rendezvous.RendezvousHandler:
     if os.name == "posix":  # elsewhere an orphan isn't given a new parent
-        caller = int(params.config["caller"])
-        threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+        parent = int(params.config["parent"])
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     backend, store = create_backend(params)
     handler = LoopbackRendezvous.from_backend(
         params.run_id, store, backend, params.min_nodes, params.max_nodes, params.local_addr
@@ -64,9 +64,9 @@ def _create_handler(params: rendezvous.RendezvousParameters) -> rendezvous.Rende
     return handler
 
 
-def _end_with(caller: int) -> None:
-    """A kernel that is killed can't clean up, so its agents do it themselves."""
-    while os.getppid() == caller:
+def _end_with(parent: int) -> None:
+    """End this agent and its ranks when its parent dies, since a killed kernel can't."""
+    while os.getppid() == parent:
         time.sleep(0.1)
     kill_tree(psutil.Process().children())
     os._exit(1)
