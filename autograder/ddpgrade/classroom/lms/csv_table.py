@@ -1,25 +1,26 @@
 """A CSV file as people save it: any usual encoding and separator, with titles and gaps."""
 
-import codecs
 import csv
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from ddpgrade.classroom.course import CourseError
 
 _MAX_BYTES = 50_000_000
 _MAX_TITLE_LINES = 50
 _MAX_SHOWN = 10
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
+# Best first: bytes that are valid Unicode are hardly ever meant as Windows-1252.
+_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be", "utf_8", "cp1252"]
+# A table is blank, or has two ASCII characters in a row, which text misread as UTF-16 has not.
+# It doesn't begin with a byte order mark that was misread as Windows-1252.
+_TABLE_LIKE = re.compile(r"(?s)(?!ï»¿|ÿþ|þÿ)(\s*$|.*?[\t-~]{2})")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # Terminal colours, padding and direction marks, which come along with pasted text.
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\ufeff\u200b\u200e\u200f\u2060]")
@@ -99,6 +100,7 @@ def read_table(
 
 
 def _decode(file: Path, encoding: str | None) -> tuple[str, list[str]]:
+    """The file's text, and a note if its encoding is a guess."""
     with file.open("rb") as stream:
         content = stream.read(_MAX_BYTES + 1)
     if content.startswith(_WORKBOOKS):
@@ -106,23 +108,25 @@ def _decode(file: Path, encoding: str | None) -> tuple[str, list[str]]:
     if len(content) > _MAX_BYTES:
         raise CourseError(f"{file} is over {_MAX_BYTES // 10**6} MB, so it is no class list.")
 
-    encoding = next((name for name in _MARKS if content.startswith(_MARKS[name])), encoding)
-    if not encoding and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        return content.decode(encoding or "utf-8"), []
-    except LookupError as error:
-        raise CourseError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from error
-    except UnicodeError as error:
-        if encoding:
+    # The library's own ranking misreads short files, so it only lists the possible readings.
+    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if encoding and not any(reading.bom for reading in readings):
+        try:
+            return content.decode(encoding), []
+        except LookupError as error:
+            raise CourseError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from error
+        except UnicodeError as error:
             raise CourseError(f"{file} is not in {encoding}: {error}") from error
 
-    # Nothing in the bytes tells one 8-bit encoding from another, so the guess is shown.
+    texts = {r.encoding: str(r) for r in readings if _TABLE_LIKE.match(str(r))}
     advice = "name its encoding with --encoding, such as mac-roman, cp1250 or shift-jis"
-    try:
-        text = content.decode("cp1252")
-    except UnicodeError as error:
-        raise CourseError(f"{file} is neither UTF-8 nor Windows-1252: {advice}.") from error
+    if not texts:
+        raise CourseError(f"{file} is neither Unicode nor Windows-1252: {advice}.")
+    best = min(texts, key=_ENCODINGS.index)
+    text = texts[best]
+    if best != "cp1252":
+        return text, []
+    # Nothing in the bytes tells one 8-bit encoding from another, so the guess is shown.
     word = next(word for word in re.split(r'[\t\n\r ,;"]', text) if not word.isascii())
     return text, [f"{file} was read as Windows-1252. If {word!r} looks wrong, {advice}."]
 
