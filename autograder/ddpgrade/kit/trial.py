@@ -1,5 +1,6 @@
 """One try of a student's answer, at one world size. Student code only ever runs in ranks."""
 
+import operator
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -97,8 +98,7 @@ class Trial:
         **options: Any,
     ) -> list[list[Any]]:
         """Like `call` for each tuple of arguments, in one launch: by case, and then by rank."""
-        run = self.run(_call_each, list(cases), crashes=crashes, **options)
-        by_case = list(map(list, zip(*run.results, strict=True)))
+        by_case = self.run_each(operator.call, cases, crashes=crashes, **options)
         if returns:
             for results in by_case:
                 expect_type(results, returns)
@@ -114,6 +114,13 @@ class Trial:
             return self._launch(probe, args, options)
         except LaunchError as error:
             raise verdict_on(error, crashes) from None
+
+    def run_each(
+        self, probe: Probe, cases: Iterable[Sequence[Any]], **options: Any
+    ) -> list[list[Any]]:
+        """Like `run` for each tuple of arguments, in one launch. Results are by case, then rank."""
+        run = self.run(_probe_each, probe, list(cases), **options)
+        return list(map(list, zip(*run.results, strict=True)))
 
     def run_until_killed(
         self, probe: Probe, *args: Any, crashes: Iterable[Explainer] = (), **options: Any
@@ -196,6 +203,6 @@ def _on_rank(probe: Probe, answer: Answer, args: Sequence[Any]) -> Any:
     return probe(answer, *arguments_of(int(os.environ["RANK"]), args))
 
 
-def _call_each(answer: Answer, cases: Iterable[Sequence[Any]]) -> list[Any]:
+def _probe_each(answer: Answer, probe: Probe, cases: Iterable[Sequence[Any]]) -> list[Any]:
     rank = int(os.environ["RANK"])  # there may be no group, and the answer may change the variable
-    return [answer(*arguments_of(rank, args)) for args in cases]
+    return [probe(answer, *arguments_of(rank, args)) for args in cases]
