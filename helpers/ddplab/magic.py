@@ -53,7 +53,7 @@ def ranks(line: str, cell: str) -> None:
             notebook[keep] = error.run
         raise
     except SerializationError as error:
-        raise RanksError(str(error).replace("inside the function", "inside the cell")) from None
+        raise RanksError(error.describe("cell")) from None
     except (ValueError, RuntimeError) as error:  # launch has refused an option
         raise RanksError(str(error)) from error
     if keep:

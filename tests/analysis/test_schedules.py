@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ddplab.analysis.cause import root_cause
 from ddplab.analysis.diagnosis import name_ranks
-from ddplab.analysis.record import Record
+from ddplab.analysis.history import RunHistory
 from ddplab.trace.events import Call, Group, Resumed, Returned, Waiting
 
 quick = settings(derandomize=True, deadline=None, max_examples=300)
@@ -79,12 +79,12 @@ def execute(programs):
 
 def diagnoses(events, rng):
     """The diagnosis after each event, as the ranks' pipes are read in a random order."""
-    record, queues = Record(len(events)), [iter(own) for own in events]
+    history, queues = RunHistory(len(events)), [iter(own) for own in events]
     order = [rank for rank, own in enumerate(events) for _ in own]
     rng.shuffle(order)
     for rank in order:
-        record.add(rank, next(queues[rank]))
-        yield root_cause(record)
+        history.add(rank, next(queues[rank]))
+        yield root_cause(history)
 
 
 @quick

@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddplab.checkup import devices, machine, nvidia, report
+from ddplab.checkup import devices, examination, machine, nvidia
 from ddplab.checkup.devices import VARIABLE, TorchBuild
 from ddplab.checkup.remark import Remark
 
@@ -43,10 +43,10 @@ def examine(tmp_path, monkeypatch):
         for name in ["nvidia-smi"] * (gpus is not None) + ["sbatch"] * sbatch:
             (tmp_path / name).write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\nexit {code}\n')
             (tmp_path / name).chmod(0o755)
-        monkeypatch.setattr(report, "_torch_build", lambda: build)
+        monkeypatch.setattr(examination, "_torch_build", lambda: build)
         monkeypatch.setattr(machine, "all_reduce", lambda *call: [Remark("ok", "tried", str(call))])
         with patch.dict(os.environ, {"PATH": str(tmp_path), **dict(env)}, clear=True):
-            remarks = list(report.gpus(ranks))
+            remarks = list(examination.gpus(ranks))
         assert all(bool(r.remedy) == (r.status in ("caution", "problem")) for r in remarks)
         failed = any(remark.status == "problem" for remark in remarks)
         assert any(remark.topic == "tried" for remark in remarks) == bool(ranks and not failed)

@@ -35,7 +35,7 @@ class Page(HTMLParser):
 
 
 def diagnosis(cell=7, line=9, words="barrier"):
-    evidence = Evidence((0,), words, SourceLine(f"Cell {cell}", line, words), words)
+    evidence = Evidence((0,), words, SourceLine(f"Cell {cell}", line, words, True), words)
     return Diagnosis("deadlock", (0, 1), words, (evidence, Evidence((1,), "returned")), words)
 
 

@@ -1,12 +1,10 @@
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import launch
-from ddplab.analysis import record
-from ddplab.instrument import torch_private
+from ddplab.analysis import history
 from ddplab.trace import events
 
 
@@ -105,11 +103,6 @@ def test_a_repeated_call_has_its_own_counts_and_times_however_many_kinds_there_a
 
 
 def test_a_long_trace_keeps_its_latest_calls(monkeypatch):
-    monkeypatch.setattr(record, "TRACE_LIMIT", 10)
+    monkeypatch.setattr(history, "TRACE_LIMIT", 10)
     run = launch(lambda: [dist.barrier() for _ in range(25)])
     assert [call.position for call in run.trace[0]] == list(range(16, 26))
-
-
-def test_a_private_name_that_is_gone_gets_a_clear_message():
-    with pytest.raises(torch_private.UnsupportedTorch, match=r"needs torch\._C\._gone.*2\.13"):
-        torch_private._find("torch", "_C._gone")

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from ddplab.course import progress_file
 from ddplab.quiz import QuestionError, markup, practice, static
+from ddplab.quiz.attempts import State, from_json, to_json
 from ddplab.quiz.load import load
 from ddplab.quiz.runner import Outcome
-from ddplab.quiz.state import State, from_json, to_json
 from tests.kernels import kernel_in
 from tests.quiz.samples import HOSTILE, write_questions
 

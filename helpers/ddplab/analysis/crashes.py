@@ -4,7 +4,7 @@ import signal
 
 from ddplab.analysis.diagnosis import Diagnosis, Evidence, merged, name_ranks
 from ddplab.analysis.explanations import explain
-from ddplab.analysis.record import Record
+from ddplab.analysis.history import RunHistory
 from ddplab.trace.events import Died, Raised
 
 # What a backend says in a rank whose peer has gone: a consequence, not a cause.
@@ -13,11 +13,11 @@ _LONGEST_MESSAGE = 2000
 _CALLERS_SHOWN = 3
 
 
-def exception(record: Record, *, victims: bool = False) -> Diagnosis | None:
+def exception(history: RunHistory, *, victims: bool = False) -> Diagnosis | None:
     """The lowest rank's error, once, naming the other ranks that raised it at the same line."""
     raised = {
         rank: known.ending
-        for rank, known in enumerate(record.ranks)
+        for rank, known in enumerate(history.ranks)
         if isinstance(known.ending, Raised) and (victims or not _lost_peer(known.ending))
     }
     if not raised:
@@ -41,7 +41,7 @@ def exception(record: Record, *, victims: bool = False) -> Diagnosis | None:
         if rank not in alike
     }
     rows = (*evidence, *merged(others))
-    return Diagnosis("exception", tuple(raised), cause, rows, explain(error.message), raised=raised)
+    return Diagnosis("exception", tuple(raised), cause, rows, explain(error), raised=raised)
 
 
 def _lost_peer(error: Raised) -> bool:
@@ -49,9 +49,9 @@ def _lost_peer(error: Raised) -> bool:
     return from_backend and any(phrase in error.message for phrase in _LOST_PEER)
 
 
-def death(record: Record) -> Diagnosis | None:
+def death(history: RunHistory) -> Diagnosis | None:
     dead = {
-        r: known.ending for r, known in enumerate(record.ranks) if isinstance(known.ending, Died)
+        r: known.ending for r, known in enumerate(history.ranks) if isinstance(known.ending, Died)
     }
     if not dead:
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from ddplab.analysis.words import listed
+from ddplab.analysis.words import listed, text_table
 from ddplab.trace.events import Call, Died, Raised, Rank, SourceLine
 
 Kind = Literal["exception", "died", "deadlock", "mismatch", "timeout"]
@@ -32,6 +32,7 @@ class Evidence:
     doing: str
     site: SourceLine | None = None
     note: str | None = None
+    calls: tuple[Call, ...] = field(default=(), compare=False)  # those that `doing` describes
 
     def cells(self) -> tuple[str, str, str, str]:
         code = self.site.text if self.site else ""
@@ -40,7 +41,7 @@ class Evidence:
         return name_ranks(self.ranks) if self.ranks else "", self.doing, str(self.site or ""), code
 
 
-class Report:
+class Problem:
     """The layout that diagnoses and findings share."""
 
     cause: str
@@ -48,17 +49,12 @@ class Report:
     advice: str
 
     def __str__(self) -> str:
-        rows = [evidence.cells() for evidence in self.evidence]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = [
-            "".join(f"  {cell:{width}}" for cell, width in zip(row, widths, strict=True) if width)
-            for row in rows
-        ]
-        return "\n".join(line.rstrip() for line in (self.cause, *table, self.advice) if line)
+        table = text_table([evidence.cells() for evidence in self.evidence], indent="  ")
+        return "\n".join(part.rstrip() for part in (self.cause, table, self.advice) if part)
 
 
 @dataclass(frozen=True)
-class Diagnosis(Report):
+class Diagnosis(Problem):
     """Why a launch failed.
 
     `cause`, `evidence` and `advice` are for people to read. Code decides by the other fields.
@@ -117,7 +113,7 @@ def name_call(call: Call) -> str:
 
 
 def of_call(call: Call) -> Evidence:
-    return Evidence((call.rank,), name_call(call), call.site, call.origin)
+    return Evidence((call.rank,), name_call(call), call.site, call.origin, (call,))
 
 
 def merged(by_rank: Mapping[Rank, Evidence]) -> tuple[Evidence, ...]:
@@ -125,4 +121,7 @@ def merged(by_rank: Mapping[Rank, Evidence]) -> tuple[Evidence, ...]:
     alike: dict[tuple[str, SourceLine | None, str | None], list[Rank]] = {}
     for rank, evidence in sorted(by_rank.items()):
         alike.setdefault((evidence.doing, evidence.site, evidence.note), []).append(rank)
-    return tuple(Evidence(tuple(ranks), *what) for what, ranks in alike.items())
+    return tuple(
+        Evidence(tuple(ranks), *what, tuple(call for r in ranks for call in by_rank[r].calls))
+        for what, ranks in alike.items()
+    )

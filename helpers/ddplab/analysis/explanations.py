@@ -2,6 +2,13 @@
 
 import re
 
+from ddplab.trace.events import Raised
+
+_NO_SUCH_GPU = (
+    "GPUs are numbered from 0 on each node, so choose one by the local rank, and start no "
+    "more ranks on a node than it has GPUs."
+)
+
 # The first pattern that is found in an error's message applies.
 _EXPLANATIONS = {
     r"Expected to have finished reduction": (
@@ -46,10 +53,7 @@ _EXPLANATIONS = {
     r"Invalid backend|Unknown (c10d )?backend": (
         'A backend is a communication library, not a device: "gloo" for the CPU, "nccl" for GPUs.'
     ),
-    r"invalid device ordinal": (
-        "GPUs are numbered from 0 on each node, so choose one by the local rank, and start no "
-        "more ranks on a node than it has GPUs."
-    ),
+    r"invalid device ordinal": _NO_SUCH_GPU,
     r"Duplicate GPU detected": (
         "Two ranks are on one GPU. Call torch.cuda.set_device with the local rank first."
     ),
@@ -82,8 +86,11 @@ _UNFINISHED = (
 )
 
 
-def explain(message: str) -> str:
-    return next((text for key, text in _EXPLANATIONS.items() if re.search(key, message)), "")
+def explain(error: Raised) -> str:
+    """The advice for this error, or "" if it isn't a common one."""
+    if error.refusal:  # ddplab raised it, and the other refusals' messages hold their own advice
+        return _NO_SUCH_GPU if error.refusal.reason == "no-such-gpu" else ""
+    return next((text for key, text in _EXPLANATIONS.items() if re.search(key, error.message)), "")
 
 
 def unused_indices(message: str) -> list[int]:

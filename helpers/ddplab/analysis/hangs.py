@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from ddplab.analysis.diagnosis import Diagnosis, Evidence, Mismatch, merged, name_ranks, of_call
+from ddplab.analysis.history import RunHistory
 from ddplab.analysis.pairing import MatchedCalls, difference
-from ddplab.analysis.record import Record
 from ddplab.analysis.stuck import abandoned_calls, blocking_calls, stuck_calls
 from ddplab.analysis.words import listed
 from ddplab.trace import events
@@ -42,14 +42,14 @@ _DIFFERENCES = {
 }
 
 
-def mismatch(record: Record) -> Diagnosis | None:
-    if not record.pairing.mismatches:
+def mismatch(history: RunHistory) -> Diagnosis | None:
+    if not history.pairing.mismatches:
         return None
-    matched = min(record.pairing.mismatches, key=lambda calls: min(_starts(calls)))
+    matched = min(history.pairing.mismatches, key=lambda calls: min(_starts(calls)))
     calls = [matched[rank] for rank in sorted(matched)]
     first = calls[0]
     if first.op == "init_process_group":
-        return _wrong_place(matched, len(record.ranks))
+        return _wrong_place(matched, len(history.ranks))
     found = {difference(a, b) for a in calls for b in calls}
     what = next(kind for kind in _DIFFERENCES if kind in found)
     cause, advice = _DIFFERENCES[what]
@@ -64,7 +64,7 @@ def mismatch(record: Record) -> Diagnosis | None:
             advice = "Exchange the sizes first and pad to the largest, or use all_gather_object."
     evidence = merged({call.rank: of_call(call) for call in calls})
     steps = {call.rank: call.synced_steps for call in calls}
-    advice = _ddp_advice(record, calls, steps) or advice
+    advice = _ddp_advice(history, calls, steps) or advice
     ranks = tuple(sorted(matched))
     return Diagnosis("mismatch", ranks, f"Mismatch: {cause}.", evidence, advice, what, tuple(calls))
 
@@ -93,12 +93,12 @@ def _wrong_place(matched: MatchedCalls, world_size: int) -> Diagnosis:
     )
 
 
-def deadlock(record: Record) -> Diagnosis | None:
-    held = stuck_calls(record) | abandoned_calls(record)
+def deadlock(history: RunHistory) -> Diagnosis | None:
+    held = stuck_calls(history) | abandoned_calls(history)
     if not held:
         return None
-    awaited = {rank: record.pairing.awaited(call).ranks for rank, call in held.items()}
-    gone = {peer for peers in awaited.values() for peer in peers if record.ranks[peer].ending}
+    awaited = {rank: history.pairing.awaited(call).ranks for rank, call in held.items()}
+    gone = {peer for peers in awaited.values() for peer in peers if history.ranks[peer].ending}
     if gone:
         left = [rank for rank, peers in awaited.items() if peers & gone]
         cause = (
@@ -113,9 +113,9 @@ def deadlock(record: Record) -> Diagnosis | None:
         )
         advice = _advice_for_cycle([held[rank] for rank in cycle])
     evidence = {rank: of_call(call) for rank, call in held.items()}
-    evidence |= {rank: _standing(record, rank) for rank in gone}
-    steps = {rank: record.ranks[rank].synced_steps for rank in evidence}
-    advice = _ddp_advice(record, held.values(), steps) or advice
+    evidence |= {rank: _evidence_of_rank(history, rank) for rank in gone}
+    steps = {rank: history.ranks[rank].synced_steps for rank in evidence}
+    advice = _ddp_advice(history, held.values(), steps) or advice
     ranks = tuple(sorted(evidence))
     stuck = tuple(held[rank] for rank in sorted(held))
     return Diagnosis(
@@ -156,7 +156,9 @@ def _advice_for_cycle(calls: list[Call]) -> str:
     return "Ranks must make the calls that they share in the same order, across groups too."
 
 
-def _ddp_advice(record: Record, calls: Collection[Call], steps: Mapping[Rank, int]) -> str | None:
+def _ddp_advice(
+    history: RunHistory, calls: Collection[Call], steps: Mapping[Rank, int]
+) -> str | None:
     """The likely cause, where one of the calls is DDP's own."""
     origins = {call.origin for call in calls}
     if events.DDP_CONSTRUCTION in origins:
@@ -165,14 +167,14 @@ def _ddp_advice(record: Record, calls: Collection[Call], steps: Mapping[Rank, in
             "with the same parameters and buffers."
         )
     if events.DDP_GRADIENT_SYNC in origins and len(set(steps.values())) > 1:
-        if len({record.ranks[rank].backward_passes for rank in steps}) == 1:
+        if len({history.ranks[rank].backward_passes for rank in steps}) == 1:
             silent = name_ranks(rank for rank in steps if steps[rank] < max(steps.values()))
             return (
                 f"The ranks ran as many backward passes, but on {silent} DDP didn't synchronise "
                 "one. Look there for a parameter that got no gradient (find_unused_parameters), "
                 "for no_sync(), or for a forward pass that bypassed the wrapper."
             )
-        steps = {rank: record.ranks[rank].backward_passes for rank in steps}
+        steps = {rank: history.ranks[rank].backward_passes for rank in steps}
         (most, ahead), *behind = (
             (count, name_ranks(rank for rank in steps if steps[rank] == count))
             for count in sorted(set(steps.values()), reverse=True)
@@ -192,24 +194,28 @@ def _ddp_advice(record: Record, calls: Collection[Call], steps: Mapping[Rank, in
     return None
 
 
-def timeout(record: Record, seconds: float | None) -> Diagnosis:
-    """Where every rank stood when time ran out or, without `seconds`, at an interrupt."""
-    ranks = range(len(record.ranks))
-    unfinished = [rank for rank in ranks if not record.ranks[rank].ending]
-    busy = [rank for rank in unfinished if not blocking_calls(record, rank)] or unfinished
+def timeout(history: RunHistory) -> Diagnosis | None:
+    """What every rank was doing, if the launcher stopped the run at its timeout or an interrupt."""
+    stopped = next((known.stopped for known in history.ranks if known.stopped), None)
+    if stopped is None:
+        return None
+    ranks = range(len(history.ranks))
+    unfinished = [rank for rank in ranks if not history.ranks[rank].ending]
+    busy = [rank for rank in unfinished if not blocking_calls(history, rank)] or unfinished
     running = f"{name_ranks(busy)} {'was' if len(busy) == 1 else 'were'} still running"
-    evidence = merged({rank: _standing(record, rank) for rank in ranks})
-    if seconds is None:
+    evidence = merged({rank: _evidence_of_rank(history, rank) for rank in ranks})
+    if stopped.seconds is None:
         return Diagnosis("timeout", tuple(busy), f"Interrupted: {running}.", evidence)
     advice = "Look for a loop that never ends. If the work is just long, pass a larger timeout."
-    cause = f"Timeout: {running} after {seconds:g} s."
+    cause = f"Timeout: {running} after {stopped.seconds:g} s."
     return Diagnosis("timeout", tuple(busy), cause, evidence, advice)
 
 
-def _standing(record: Record, rank: Rank) -> Evidence:
-    known = record.ranks[rank]
+def _evidence_of_rank(history: RunHistory, rank: Rank) -> Evidence:
+    known = history.ranks[rank]
     if isinstance(known.ending, Returned):
         return Evidence((rank,), "returned")
-    if calls := blocking_calls(record, rank):
+    if calls := blocking_calls(history, rank):
         return of_call(calls[0])
-    return Evidence((rank,), "failed" if known.ending else "running", known.stood_at)
+    site = known.stopped.site if known.stopped else None
+    return Evidence((rank,), "failed" if known.ending else "running", site)

@@ -1,26 +1,26 @@
-"""Which ranks can never go on. The answer follows from the record, not from a clock."""
+"""Which ranks can never go on. The answer follows from the history, not from a clock."""
 
-from ddplab.analysis.record import Record
+from ddplab.analysis.history import RunHistory
 from ddplab.trace.events import GROUP_CREATION, POINT_TO_POINT, Call, Rank, Returned
 
 
-def blocking_calls(record: Record, rank: Rank) -> list[Call]:
+def blocking_calls(history: RunHistory, rank: Rank) -> list[Call]:
     """The calls that `rank` is waiting for and that have not paired up."""
-    waiting = record.ranks[rank].waiting
-    calls = (record.pairing.open_call(rank, index) for index in waiting.indices) if waiting else ()
+    waiting = history.ranks[rank].waiting
+    calls = (history.pairing.open_call(rank, index) for index in waiting.indices) if waiting else ()
     return [call for call in calls if call]
 
 
-def stuck_calls(record: Record) -> dict[Rank, Call]:
+def stuck_calls(history: RunHistory) -> dict[Rank, Call]:
     """For each rank that will never go on, the call that holds it."""
-    blocked = {rank: blocking_calls(record, rank) for rank in range(len(record.ranks))}
+    blocked = {rank: blocking_calls(history, rank) for rank in range(len(history.ranks))}
     stuck = {rank: calls for rank, calls in blocked.items() if calls}
-    free = {rank for rank in blocked if rank not in stuck and not record.ranks[rank].ending}
+    free = {rank for rank in blocked if rank not in stuck and not history.ranks[rank].ending}
 
     def may_complete(call: Call) -> bool:
-        if record.pairing.is_mismatched(call):
+        if history.pairing.is_mismatched(call):
             return False
-        ranks, any_one = record.pairing.awaited(call)
+        ranks, any_one = history.pairing.awaited(call)
         return bool(ranks & free) if any_one else ranks <= free
 
     # A rank that waits only for ranks that can still act may be released by them, and act too.
@@ -34,21 +34,21 @@ def stuck_calls(record: Record) -> dict[Rank, Call]:
     }
 
 
-def abandoned_calls(record: Record) -> dict[Rank, Call]:
+def abandoned_calls(history: RunHistory) -> dict[Rank, Call]:
     """For each rank, its first collective that a member of the group returned without making.
 
     These are errors even where no wait is seen: NCCL's calls and futures wait out of sight.
     """
-    returned = {r for r, known in enumerate(record.ranks) if isinstance(known.ending, Returned)}
+    returned = {r for r, known in enumerate(history.ranks) if isinstance(known.ending, Returned)}
     found: dict[Rank, Call] = {}
-    for call in record.pairing.open_calls() if returned else ():
+    for call in history.pairing.open_calls() if returned else ():
         collective = call.op not in POINT_TO_POINT + GROUP_CREATION
-        if collective and record.pairing.awaited(call).ranks & returned:
+        if collective and history.pairing.awaited(call).ranks & returned:
             found.setdefault(call.rank, call)
     return found
 
 
-def at_rest(record: Record) -> bool:
+def at_rest(history: RunHistory) -> bool:
     """True when every rank has ended or is stuck, so that nothing more will be learned."""
-    stuck = stuck_calls(record)
-    return all(known.ending or rank in stuck for rank, known in enumerate(record.ranks))
+    stuck = stuck_calls(history)
+    return all(known.ending or rank in stuck for rank, known in enumerate(history.ranks))

@@ -10,7 +10,7 @@ from ddplab.display.markup import MONO, Tone, card, escape, lanes, prose, table,
 from ddplab.display.text import labelled
 
 if TYPE_CHECKING:
-    from ddplab.analysis.diagnosis import Report
+    from ddplab.analysis.diagnosis import Problem
 
 
 def show_output(lines_by_rank: Sequence[Sequence[str]]) -> None:
@@ -26,11 +26,11 @@ def show_results(results: Sequence[Any]) -> None:
     show(plain, lanes(texts, "rank {} returned"))
 
 
-def show_diagnosis(diagnosis: "Report", tone: Tone = "fail") -> None:
+def show_diagnosis(diagnosis: "Problem", tone: Tone = "fail") -> None:
     show(str(diagnosis), diagnosis_html(diagnosis, tone))
 
 
-def diagnosis_html(diagnosis: "Report", tone: Tone = "fail") -> str:
+def diagnosis_html(diagnosis: "Problem", tone: Tone = "fail") -> str:
     rows = [evidence.cells() for evidence in diagnosis.evidence]
     used = [any(column) for column in zip(*rows, strict=True)]
     cells = [

@@ -11,11 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
 
 from ddplab.instrument import torch_private
-from ddplab.instrument.passes import Passes
+from ddplab.instrument.data_loops import DataLoopObserver
+from ddplab.instrument.patching import DDP, patch
 from ddplab.instrument.recorder import Recorder
-from ddplab.instrument.replicas import Replicas
+from ddplab.instrument.replicas import ReplicaObserver
 from ddplab.trace.codec import Sender
-from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
+from ddplab.trace.events import DDP_GRADIENT_SYNC, FSDP, Call
 from ddplab.trace.observations import ModelId, Phase, Span
 
 
@@ -25,8 +26,8 @@ class Observer:
     def __init__(self, recorder: Recorder, send: Sender) -> None:
         self._now = recorder.now
         self._send_span = send.shorthand(Span, soon=True)
-        self._replicas = Replicas(recorder, send)
-        self._passes = Passes(recorder.site, send.soon)
+        self._replicas = ReplicaObserver(recorder, send)
+        self._data_loops = DataLoopObserver(recorder.site, send.soon)
         self._span: tuple[Phase, float] | None = None
         self._stepping: torch.optim.Optimizer | None = None
         self._ddp_synced = False
@@ -35,14 +36,15 @@ class Observer:
 
         recorder.on_call = self._on_call
         recorder.before_gradient_wait = self._replicas.catch_up
-        self._watch_wrapping()
-        self._watch_forward()
+        patch(f"{DDP}.__init__", self._watch_wrapping)
+        patch(f"{DDP}.forward", self._watch_ddp_forward)
+        patch("torch.nn:Module.__call__", self._watch_module_call)
         torch_private.intercept_backward(self._on_backward)
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
 
     def close(self) -> None:
-        self._passes.close()
+        self._data_loops.close()
         self._replicas.close()
 
     def _begin(self, phase: Phase) -> bool:
@@ -59,31 +61,30 @@ class Observer:
         self._span = None
 
     def _on_call(self, call: Call) -> None:
-        self._passes.call(call)
+        self._data_loops.call(call)
         if call.origin == DDP_GRADIENT_SYNC:
             self._ddp_synced = True
-        elif call.origin == "FSDP" and call.op.startswith("reduce_scatter"):
+        elif call.origin == FSDP and call.op.startswith("reduce_scatter"):
             self._sharded_model = (call.group, 0)
 
-    def _watch_wrapping(self) -> None:
-        construct, forward = DistributedDataParallel.__init__, DistributedDataParallel.forward
-
+    def _watch_wrapping(self, construct: Any) -> Callable[..., None]:
         @functools.wraps(construct)
-        def watched_construct(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        def watched(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
             construct(wrapper, *args, **kwargs)
             self._replicas.add(wrapper)
 
+        return watched
+
+    def _watch_ddp_forward(self, forward: Any) -> Callable[..., Any]:
         @functools.wraps(forward)
-        def watched_forward(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+        def watched(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
                 self._replicas.forward(wrapper, (*args, *kwargs.values()))
             return forward(wrapper, *args, **kwargs)
 
-        DistributedDataParallel.__init__ = watched_construct  # type: ignore[method-assign,assignment]
-        DistributedDataParallel.forward = watched_forward  # type: ignore[method-assign,assignment]
+        return watched
 
-    def _watch_forward(self) -> None:
-        call = nn.Module.__call__
+    def _watch_module_call(self, call: Any) -> Callable[..., Any]:
         is_compiling = torch.compiler.is_compiling
 
         # Cheaper than a global hook, which would put every layer's call on PyTorch's slow path.
@@ -97,7 +98,7 @@ class Observer:
                 if began:
                     self._end()
 
-        nn.Module.__call__ = watched  # type: ignore[method-assign]
+        return watched
 
     def _on_backward(self, proceed: Callable[[], Any]) -> Any:
         if torch.compiler.is_compiling() or torch_private.backward_pass() != -1:
@@ -109,7 +110,9 @@ class Observer:
         finally:
             if began:
                 self._end()
-        self._passes.backward(self._replicas.synced() if self._ddp_synced else self._sharded_model)
+        self._data_loops.backward(
+            self._replicas.synced() if self._ddp_synced else self._sharded_model
+        )
         return result
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddplab.instrument import operators, stack, torch_private
+from ddplab.instrument.patching import patch
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import (
     DDP_GRADIENT_SYNC,
@@ -55,8 +56,8 @@ class Recorder:
         self._send_resumed = send.shorthand(Resumed)
         self._send_resumed_soon = send.shorthand(Resumed, soon=True)
         self._repeatable: dict[tuple[Any, ...], tuple[Call, Callable[..., None]]] = {}
-        self._places = stack.Places(sites)
-        self.site = self._places.site
+        self._callers = stack.CallerLookup(sites)
+        self.site = self._callers.site
         self._clock_offset = time.time() - began - time.perf_counter()
         self._indices = itertools.count()
         self._generations = 0
@@ -73,7 +74,7 @@ class Recorder:
 
         torch_private.intercept_c10d(set(operators.OPERATORS), self._on_operator)
         torch_private.intercept_group_creation(self._on_group_creation)
-        self._intercept_wait()
+        patch("torch.distributed:Work.wait", self._record_waits)
 
     def now(self) -> float:
         return time.perf_counter() + self._clock_offset
@@ -85,7 +86,7 @@ class Recorder:
         member = self._groups.get(torch_private.unbox_group(arguments["process_group"]))
         if member is None:  # not made by init_process_group or new_group: its members are unknown
             return proceed()
-        site, origin, ddp_caller = self._places.here()
+        site, origin, ddp_caller = self._callers.here()
         if origin == DDP_GRADIENT_SYNC:
             self._note_gradient_sync()
         if ddp_caller == DDP_GRADIENT_SYNC and name == "allreduce_":
@@ -188,9 +189,7 @@ class Recorder:
             self._prune_at = 2 * len(self._handles) + _HANDLES_BEFORE_PRUNING
         self._handles[work] = index
 
-    def _intercept_wait(self) -> None:
-        wait = dist.Work.wait
-
+    def _record_waits(self, wait: Any) -> Callable[..., bool]:
         def recorded_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
             index = self._handles.pop(work, None)
             # A wait with a time limit ends by itself, so it is never part of a deadlock.
@@ -199,7 +198,7 @@ class Recorder:
             with self._waiting(index):
                 return wait(work, *args, **kwargs)
 
-        dist.Work.wait = recorded_wait  # type: ignore[method-assign,assignment]
+        return recorded_wait
 
     @contextmanager
     def _waiting(self, index: int) -> Iterator[None]:

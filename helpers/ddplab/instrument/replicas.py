@@ -92,7 +92,7 @@ class Replica:
         self._send_checksums(None, self._values(), self._steps)
 
 
-class Replicas:
+class ReplicaObserver:
     """All of a rank's replicas."""
 
     def __init__(self, recorder: Recorder, send: Sender) -> None:

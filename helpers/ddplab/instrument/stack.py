@@ -30,7 +30,7 @@ _FEATURES = {
 }
 
 
-class Place(NamedTuple):
+class Caller(NamedTuple):
     """Where a call comes from."""
 
     site: SourceLine | None
@@ -38,19 +38,19 @@ class Place(NamedTuple):
     ddp_caller: str | None  # which part of DDP's C++ code is making the call, if it is
 
 
-class Places:
+class CallerLookup:
     """A training loop asks from the same few stacks in every step, so each is worked out once."""
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         # The code objects are kept, so that their ids in a key stay theirs.
-        self._known: dict[tuple[int, ...], tuple[Place, list[CodeType]]] = {}
+        self._known: dict[tuple[int, ...], tuple[Caller, list[CodeType]]] = {}
 
     def site(self) -> SourceLine | None:
         """The user's line that is running."""
         return self.here().site
 
-    def here(self) -> Place:
+    def here(self) -> Caller:
         codes, frame = [], sys._getframe(1)
         while not is_users((code := frame.f_code).co_filename):
             codes.append(code)
@@ -64,7 +64,7 @@ class Places:
             known = self._known[key] = self._work_out(), [*codes, code]
         return known[0]
 
-    def _work_out(self) -> Place:
+    def _work_out(self) -> Caller:
         frames = list(_outwards(sys._getframe()))
         if not frames and threading.current_thread() is not threading.main_thread():
             # On a GPU, backward runs in a thread of its own that has no Python frames.
@@ -75,7 +75,7 @@ class Places:
         for frame in takewhile(in_torch, frames):
             origin = _feature(frame.f_code.co_filename, frame.f_code.co_name) or origin
         lines = ((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
-        return Place(self._sites.innermost(lines), origin, ddp_caller)
+        return Caller(self._sites.innermost(lines), origin, ddp_caller)
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -41,7 +41,7 @@ def execute(
         supervisor = Supervisor(spec, folder, outputs, status)
         diagnosis = None
         try:
-            diagnosis = supervisor.run(ranks)
+            diagnosis, findings = supervisor.run(ranks)
         finally:
             output = [readable(kept.lines(), spec.sources) for kept in outputs]
             if diagnosis and diagnosis.kind == "mismatch":
@@ -49,7 +49,7 @@ def execute(
             if show:
                 show(output)
 
-    known = supervisor.record.ranks
+    known = supervisor.analyzer.history.ranks
     run = Run(
         results=[
             serialization.unpack_result(rank.ending.value, definitions)
@@ -61,7 +61,7 @@ def execute(
         trace=[rank.trace for rank in known],
         spans=[list(rank.spans) for rank in known],
         gpu_requests=[rank.gpu_requests for rank in known],
-        findings=supervisor.collector.findings(),
+        findings=findings,
         nodes=spec.nodes,
         simulated_gpus=spec.simulated_gpus,
         diagnosis=diagnosis,

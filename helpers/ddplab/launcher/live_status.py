@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ddplab.analysis.record import Record
+from ddplab.analysis.history import RunHistory
 from ddplab.analysis.stuck import blocking_calls
 from ddplab.analysis.words import counted
 from ddplab.display import watched_shell
@@ -25,7 +25,7 @@ class LiveStatus:
         self._due = self._began + _QUIET_SECONDS
         self._handle: Any = None
 
-    def update(self, record: Record, outputs: Sequence[Output]) -> None:
+    def update(self, history: RunHistory, outputs: Sequence[Output]) -> None:
         now = time.monotonic()
         if not self._watched or now < self._due:
             return
@@ -34,7 +34,7 @@ class LiveStatus:
         lines = [f"Running on {counted(count, 'rank')}, {now - self._began:.0f} s"]
         for rank, output in enumerate(outputs):
             latest = "".join(output.lines()[-1:])[:100]
-            lines.append(f"[rank {rank}] {_status(record, rank):32} {latest}")
+            lines.append(f"[rank {rank}] {_status(history, rank):32} {latest}")
         self._draw("\n".join(lines))
 
     def _draw(self, text: str) -> None:
@@ -50,12 +50,12 @@ class LiveStatus:
             self._handle.update({}, raw=True)
 
 
-def _status(record: Record, rank: int) -> str:
-    known = record.ranks[rank]
+def _status(history: RunHistory, rank: int) -> str:
+    known = history.ranks[rank]
     if known.ending:
         return "returned" if isinstance(known.ending, Returned) else "failed"
     if known.pid is None:
         return "starting"
-    if calls := blocking_calls(record, rank):
+    if calls := blocking_calls(history, rank):
         return f"waiting in {calls[0].op}"
     return f"running, {known.synced_steps} DDP steps" if known.synced_steps else "running"

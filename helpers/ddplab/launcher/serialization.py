@@ -25,7 +25,21 @@ from ddplab.trace.sites import Source
 
 
 class SerializationError(TypeError):
-    """The function, or something it uses, can't be pickled."""
+    """The function, or something it uses, can't be pickled. `culprit` names it."""
+
+    def __init__(self, culprit: str, reason: str) -> None:
+        super().__init__(culprit, reason)
+        self.culprit, self.reason = culprit, reason
+
+    def __str__(self) -> str:
+        return self.describe("function")
+
+    def describe(self, code: str) -> str:
+        """The message, where `code` is the word for what was launched."""
+        return (
+            f"{self.culprit} can't be sent to the ranks ({self.reason}). Each rank is a separate "
+            f"process that gets a copy of what the {code} uses. Create this one inside the {code}."
+        )
 
 
 @dataclass(frozen=True)
@@ -44,10 +58,7 @@ def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> PackedCall:
         pickler.dump((fn, args))
     except Exception as error:
         culprit = blame(fn, args, lambda value: _Pickler(io.BytesIO()).dump(value))
-        raise SerializationError(
-            f"{culprit} can't be sent to the ranks ({error}). Each rank is a separate process "
-            "that gets a copy of what the function uses. Create this one inside the function."
-        ) from None
+        raise SerializationError(culprit, str(error)) from None
     definitions = list(pickler.definitions)
     pickler.dump(definitions)  # the pickler remembers them, so this adds only references
     sources = {name: source for name in pickler.filenames if (source := _source(name))}
@@ -178,10 +189,10 @@ def _ranks_can_import(module: types.ModuleType) -> bool:
 
 def _source(filename: str) -> Source | None:
     """The label and lines of code that a rank couldn't read from a file."""
-    if shell() and (cell := shell().compile.format_code_name(filename)):
+    if cell := shell() and shell().compile.format_code_name(filename):
         label = "Cell " + cell[1].removeprefix("In[").removesuffix("]")
     elif not os.path.isfile(filename):
         label = filename
     else:
         return None
-    return Source(label, tuple(linecache.getlines(filename)))
+    return Source(label, tuple(linecache.getlines(filename)), is_cell=bool(cell))

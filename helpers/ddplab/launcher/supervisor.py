@@ -8,14 +8,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
-from ddplab.analysis import hangs
-from ddplab.analysis.cause import plain_failure, root_cause
-from ddplab.analysis.diagnosis import Diagnosis
-from ddplab.analysis.findings.collector import Collector
-from ddplab.analysis.record import Record
+from ddplab.analysis import Analysis, Analyzer
 from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
 from ddplab.launcher.forked import ForkedProcesses
@@ -24,8 +19,7 @@ from ddplab.launcher.output import Output
 from ddplab.launcher.spawned import SpawnedRanks
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.trace.codec import Decoder
-from ddplab.trace.events import Died, Rank
-from ddplab.trace.observations import Checksums, Inputs, Pass, Wrapped
+from ddplab.trace.events import Died, Rank, Stopped
 from ddplab.trace.sites import Sites
 
 _LOOK_SECONDS = 0.02
@@ -44,17 +38,14 @@ _CHUNKS_QUEUED = 256
 _SHORT_LAUNCH_SECONDS = 1.0
 _GATHER_SECONDS = 0.2
 _SMALL_CHUNK = 1 << 15
-_FOR_FINDINGS = (Wrapped, Checksums, Inputs, Pass)
 
 
 class Supervisor:
     def __init__(
         self, spec: LaunchSpec, folder: LaunchFolder, outputs: Sequence[Output], status: LiveStatus
     ) -> None:
-        self.record = Record(spec.world_size)
-        self.collector = Collector()
+        self.analyzer = Analyzer(spec.world_size, spec.diagnose)
         self._spec = spec
-        self._cause = root_cause if spec.diagnose else plain_failure
         self._outputs = outputs
         self._folder = folder
         self._status = status
@@ -66,22 +57,22 @@ class Supervisor:
         self._readers: list[threading.Thread] = []
         self._long_after = math.inf
 
-    def run(self, ranks: ForkedProcesses | SpawnedRanks) -> Diagnosis | None:
+    def run(self, ranks: ForkedProcesses | SpawnedRanks) -> Analysis:
         """Whatever happens, no process of the launch is left when this returns or raises."""
         try:
             self._start(ranks)
             with self._interrupts_noted():
-                timed_out = self._follow()
+                self._follow()
         finally:
             self._listening = False
             exit_codes = ranks.stop()
             for reader in self._readers:
                 reader.join(1)  # a process that left the rank's group may hold its pipe
-        for rank, known in enumerate(self.record.ranks):
+        for rank, known in enumerate(self.analyzer.history.ranks):
             if isinstance(known.ending, Died) and known.ending.code is None:
                 site = self._sites.innermost(stacks.read(self._folder, rank))
-                known.ending = replace(known.ending, code=exit_codes[rank], site=site)
-        return self._cause(self.record) or timed_out
+                self.analyzer.add(rank, Died(exit_codes[rank], site))
+        return self.analyzer.result()
 
     @contextlib.contextmanager
     def _interrupts_noted(self) -> Iterator[None]:
@@ -127,9 +118,9 @@ class Supervisor:
         self._readers[-1].start()
         return write_end
 
-    def _follow(self) -> Diagnosis | None:
-        """Returns a diagnosis only if time ran out, or on an interrupt."""
-        ranks = self.record.ranks
+    def _follow(self) -> None:
+        """Feed the analyzer until the ranks end, the run is lost, or time runs out."""
+        ranks = self.analyzer.history.ranks
         limit: float | None = _STARTUP_SECONDS
         # A rank that is stopped in a debugger looks busy, and may stay so.
         timeout = None if self._spec.debug else self._spec.timeout
@@ -144,44 +135,39 @@ class Supervisor:
             if self._interrupted.is_set():
                 self._take_events(leisurely=True)
                 return self._give_up(None)
-            if cause := self._cause(self.record):
+            if cause := self.analyzer.diagnosis():
                 lost_since = lost_since or now
                 patience = _DEADLOCK_SECONDS if cause.kind == "deadlock" else 0
-                if now - lost_since >= (patience if at_rest(self.record) else stragglers):
-                    return None
+                if now - lost_since >= (patience if at_rest(self.analyzer.history) else stragglers):
+                    return
             elif limit is not None and now - since > limit:
                 return self._give_up(limit)
             else:
                 lost_since = None
-            self._status.update(self.record, self._outputs)
-        return None
+            self._status.update(self.analyzer.history, self._outputs)
 
     def _take_events(self, leisurely: bool) -> bool:
         """Add a moment's events to the record. True as soon as every rank has ended."""
         now = time.monotonic()
         until = now + (_GATHER_SECONDS if leisurely and now > self._long_after else _LOOK_SECONDS)
-        while not all(known.ending for known in self.record.ranks):
+        while not all(known.ending for known in self.analyzer.history.ranks):
             try:
                 rank, chunk = self._chunks.get(timeout=max(until - time.monotonic(), 0))
             except queue.Empty:
                 return False
             for event in self._decoders[rank].feed(chunk) if chunk else [Died()]:
-                if not isinstance(event, _FOR_FINDINGS):
-                    self.record.add(rank, event)
-                elif self._spec.diagnose:
-                    self.collector.add(rank, event)
+                self.analyzer.add(rank, event)
             if time.monotonic() > until:
                 break
-        return all(known.ending for known in self.record.ranks)
+        return all(known.ending for known in self.analyzer.history.ranks)
 
-    def _give_up(self, seconds: float | None) -> Diagnosis | None:
-        ranks = self.record.ranks
-        if all(known.ending for known in ranks):
-            return None
+    def _give_up(self, seconds: float | None) -> None:
+        ranks = self.analyzer.history.ranks
         pids = {
             rank: known.pid for rank, known in enumerate(ranks) if known.pid and not known.ending
         }
         stacks.request(self._folder, pids)
-        for rank in pids:
-            ranks[rank].stood_at = self._sites.innermost(stacks.read(self._folder, rank))
-        return hangs.timeout(self.record, seconds)
+        for rank, known in enumerate(ranks):
+            if not known.ending:
+                stack = stacks.read(self._folder, rank) if rank in pids else ()
+                self.analyzer.add(rank, Stopped(seconds, self._sites.innermost(stack)))

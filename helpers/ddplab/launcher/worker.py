@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddplab import gpus
 from ddplab.analysis import explanations
+from ddplab.instrument import simulated_gpus
 from ddplab.instrument.observer import Observer
 from ddplab.instrument.recorder import Recorder
 from ddplab.launcher import debugging, interpreter, processes, rendezvous, serialization
@@ -75,7 +75,7 @@ def _call(spec: LaunchSpec, rank: Rank, send: Sender, sites: Sites) -> Returned:
     if spec.debug:
         spec.debug.prepare(rank)
     if spec.simulated_gpus:
-        gpus.simulate(spec.simulated_gpus, send, sites)
+        simulated_gpus.simulate(spec.simulated_gpus, send, sites)
     fn, args, definitions = serialization.unpack_call(spec.code)
     if spec.init and spec.backend == "nccl":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

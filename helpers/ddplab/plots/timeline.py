@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ddplab.analysis.diagnosis import Diagnosis, name_call
+from ddplab.analysis.diagnosis import Diagnosis
 from ddplab.plots.style import ALERT, FAINT, INK, PAPER, tint
 from ddplab.trace.events import Call
 from ddplab.trace.observations import Span
@@ -97,14 +97,14 @@ def _mark(
     if row is None:
         return
     top, height = rank + _TALK[0], _TALK[1]
-    unfinished = (call for call in calls if call.end is None and call.site == row.site)
-    held = next((call for call in unfinished if name_call(call) == row.doing), None)
+    named = {call.index for call in row.calls if call.rank == rank}
+    held = next((call for call in calls if call.index in named and call.end is None), None)
     if held:
         left = 1000 * (held.start - zero)
         axes.broken_barh(
             [(left, right - left)], (top, height), fc=tint(ALERT), ec=ALERT, hatch="\\\\"
         )
-    doing = "raised" if row.doing == "at" else row.doing
+    doing = f"raised {fault.raised[rank].type}" if rank in fault.raised else row.doing
     plate = {"fc": "white", "ec": ALERT, "boxstyle": "round,pad=0.25"}
     text = "\N{MULTIPLICATION X} " + doing + (f"\n{row.site}" if row.site else "")
     axes.text(

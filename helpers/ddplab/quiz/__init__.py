@@ -1,7 +1,7 @@
 """Practice questions. They are never graded, and importing this loads neither torch nor widgets."""
 
 from ddplab.quiz.api import practice
-from ddplab.quiz.fields import QuestionError
 from ddplab.quiz.load import question_ids
+from ddplab.quiz.schema import QuestionError
 
 __all__ = ["QuestionError", "practice", "question_ids"]

@@ -8,10 +8,10 @@ from pathlib import Path
 from ddplab.analysis.words import counted
 from ddplab.display import shell, watched_shell
 from ddplab.quiz import static
-from ddplab.quiz.fields import QuestionError
 from ddplab.quiz.load import FILE_NAME, load
 from ddplab.quiz.model import LETTERS, Answer, Question
-from ddplab.quiz.sitting import Sitting
+from ddplab.quiz.schema import QuestionError
+from ddplab.quiz.session import Sitting
 
 
 def practice(

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ddplab.quiz.attempts import State
 from ddplab.quiz.model import ATTEMPTS, LETTERS, Experiment, Question
 from ddplab.quiz.runner import Outcome
-from ddplab.quiz.state import State
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ddplab.launcher.arguments import check_cluster
-from ddplab.quiz.fields import QuestionError, Table
 from ddplab.quiz.model import BLANK, CHOICE, DIFFICULTIES, LETTERS, Experiment, Option, Question
+from ddplab.quiz.schema import QuestionError, Table
 
 FILE_NAME = "questions.toml"
 VERSION = 1

@@ -9,7 +9,7 @@ from textwrap import indent
 from ddplab.quiz import feedback
 from ddplab.quiz.markup import phrase, prose
 from ddplab.quiz.model import ATTEMPTS, BLANK, LETTERS, Question
-from ddplab.quiz.sitting import Sitting
+from ddplab.quiz.session import Sitting
 
 _BOX = "border: 1px solid #8888; border-radius: 6px; padding: 12px 16px; max-width: 52em"
 _SPACED = '<p style="margin-top: 1em; line-height: 1.7">'

@@ -13,7 +13,7 @@ from IPython.display import display
 from ddplab.quiz import feedback, static
 from ddplab.quiz.markup import highlighted, phrase, prose
 from ddplab.quiz.model import ATTEMPTS, LETTERS, Question
-from ddplab.quiz.sitting import Sitting
+from ddplab.quiz.session import Sitting
 
 _HERE = Path(__file__).parent
 _VIEW = "application/vnd.jupyter.widget-view+json"

@@ -29,11 +29,10 @@ class SourceLine:
     file: str
     line: int
     text: str
+    in_cell: bool = False
 
     def __str__(self) -> str:
-        if self.file.startswith("Cell "):
-            return f"{self.file}, line {self.line}"
-        return f"{self.file}:{self.line}"
+        return f"{self.file}, line {self.line}" if self.in_cell else f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -156,13 +155,24 @@ class Raised:
 
 @dataclass(frozen=True)
 class Died:
-    """The process ended without a result. A negative `code` is a signal."""
+    """The process ended without a result. A negative `code` is a signal.
+
+    When a rank's pipe closes, the launcher adds one with no code, and another once it has the code.
+    """
 
     code: int | None = None
     site: SourceLine | None = None
 
 
 Ending = Returned | Raised | Died
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The launcher gave up on the rank: after `seconds` or, if that is None, at an interrupt."""
+
+    seconds: float | None
+    site: SourceLine | None = None  # the line that the rank was at
 
 
 @dataclass(frozen=True)
@@ -174,4 +184,4 @@ class GpuRequest:
     site: SourceLine | None
 
 
-Event = Started | Call | Waiting | Resumed | Ending | GpuRequest
+Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest

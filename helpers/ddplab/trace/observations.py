@@ -49,7 +49,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Indices:
+class IndicesRead:
     """What a pass over a dataset with indices read."""
 
     size: int  # of the dataset
@@ -65,7 +65,7 @@ class Indices:
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamRead:
     """Checksums of the samples in a stream's first batches."""
 
     batches: tuple[tuple[int, ...], ...]
@@ -73,10 +73,10 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Pass:
+class DataLoop:
     """One loop over a loader or a sampler."""
 
-    read: Indices | Stream
+    read: IndicesRead | StreamRead
     complete: bool
     site: SourceLine | None
     trained: bool
@@ -85,4 +85,4 @@ class Pass:
     summed_at: SourceLine | None
 
 
-Observation = Span | Wrapped | Checksums | Inputs | Pass
+Observation = Span | Wrapped | Checksums | Inputs | DataLoop

@@ -24,6 +24,7 @@ class Source:
 
     label: str
     lines: tuple[str, ...]
+    is_cell: bool = False
 
 
 @cache
@@ -79,5 +80,6 @@ class Sites:
                 inside = path.is_relative_to(self._cwd)
                 label = str(path.relative_to(self._cwd)) if inside else path.name
                 text = linecache.getline(filename, number)
-            self._known[filename, number] = SourceLine(label, number, text.strip())
+            in_cell = source is not None and source.is_cell
+            self._known[filename, number] = SourceLine(label, number, text.strip(), in_cell)
         return self._known[filename, number]

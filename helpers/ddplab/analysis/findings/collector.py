@@ -4,31 +4,31 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 from ddplab.analysis.findings import shards
-from ddplab.analysis.findings.drift import Drift
+from ddplab.analysis.findings.drift import DriftDetector
 from ddplab.analysis.findings.finding import Finding
 from ddplab.trace.events import Group, Rank
-from ddplab.trace.observations import Checksums, Inputs, ModelId, Pass, Wrapped
+from ddplab.trace.observations import Checksums, DataLoop, Inputs, ModelId, Wrapped
 
 _EPOCHS_KEPT = 64
 
 
-class Collector:
+class FindingCollector:
     """A mistake in the data is reported once, however many epochs repeat it."""
 
     def __init__(self) -> None:
-        self._drift = Drift()
+        self._drift = DriftDetector()
         self._inputs: dict[ModelId, dict[Rank, list[Inputs]]] = {}
         self._trained: set[ModelId] = set()
         self._counts: Counter[tuple[Rank, Hashable]] = Counter()
-        self._waiting: dict[tuple[Hashable, int], dict[Rank, Pass]] = {}
-        self._previous: dict[tuple[Rank, Hashable], Pass] = {}
-        self._repeated: dict[Rank, Pass] = {}
+        self._waiting: dict[tuple[Hashable, int], dict[Rank, DataLoop]] = {}
+        self._previous: dict[tuple[Rank, Hashable], DataLoop] = {}
+        self._repeated: dict[Rank, DataLoop] = {}
         self._found: dict[str, Finding] = {}
 
-    def add(self, rank: Rank, event: Wrapped | Checksums | Inputs | Pass) -> None:
+    def add(self, rank: Rank, event: Wrapped | Checksums | Inputs | DataLoop) -> None:
         if isinstance(event, Inputs):
             self._inputs.setdefault(event.model, {}).setdefault(rank, []).append(event)
-        elif not isinstance(event, Pass):
+        elif not isinstance(event, DataLoop):
             self._drift.add(rank, event)
             if isinstance(event, Checksums) and event.moment and not event.after_step:
                 self._trained.add(event.model)
@@ -38,24 +38,28 @@ class Collector:
                 self._repeated.setdefault(rank, event)
             self._previous[key] = event
             if event.model:
-                self._meet(rank, event, event.model, event.model[0], shards.duplicates)
+                self._match_across_ranks(
+                    rank, event, event.model, event.model[0], shards.duplicates
+                )
         elif event.summed_over:
-            self._meet(rank, event, event.summed_over, event.summed_over, shards.padding)
+            self._match_across_ranks(
+                rank, event, event.summed_over, event.summed_over, shards.padding
+            )
 
-    def _meet(
+    def _match_across_ranks(
         self,
         rank: Rank,
-        event: Pass,
+        event: DataLoop,
         series: Hashable,
         group: Group,
-        judge: Callable[[dict[Rank, Pass]], Finding | None],
+        judge: Callable[[dict[Rank, DataLoop]], Finding | None],
     ) -> None:
         """Judge each rank's n-th pass of a series, once the whole group has reported it."""
         self._counts[rank, series] += 1
         key = (series, self._counts[rank, series])
-        passes = self._waiting.setdefault(key, {})
-        passes[rank] = event
-        if len(passes) == len(group.ranks):
+        loops = self._waiting.setdefault(key, {})
+        loops[rank] = event
+        if len(loops) == len(group.ranks):
             if finding := judge(self._waiting.pop(key)):
                 self._found.setdefault(finding.kind, finding)
         elif len(self._waiting) > _EPOCHS_KEPT:

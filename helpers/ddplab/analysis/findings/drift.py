@@ -13,7 +13,7 @@ from ddplab.trace.observations import Checksums, ModelId, Wrapped
 _MOMENTS_KEPT, _EARLIEST_KEPT = 2000, 100
 
 
-class Drift:
+class DriftDetector:
     """Replicas that become equal again are forgiven: sharded optimizers and averaging do that."""
 
     def __init__(self) -> None:

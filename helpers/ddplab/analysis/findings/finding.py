@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ddplab.analysis.diagnosis import Evidence, Report
+from ddplab.analysis.diagnosis import Evidence, Problem
 
 FindingKind = Literal["replicas-diverged", "duplicate-data", "epoch-repeats", "padded-samples"]
 
 
 @dataclass(frozen=True, repr=False)
-class Finding(Report):
+class Finding(Problem):
     kind: FindingKind
     ranks: tuple[int, ...]
     cause: str

@@ -1,4 +1,4 @@
-"""Pure functions of the ranks' passes over the data: duplicates, gaps, repeats and padding."""
+"""Pure functions of the ranks' loops over the data: duplicates, gaps, repeats and padding."""
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -7,25 +7,25 @@ from ddplab.analysis.diagnosis import Evidence, merged, name_ranks
 from ddplab.analysis.findings.finding import Finding, FindingKind
 from ddplab.analysis.words import counted
 from ddplab.trace.events import Rank
-from ddplab.trace.observations import Indices, Inputs, Pass, Stream
+from ddplab.trace.observations import DataLoop, IndicesRead, Inputs, StreamRead
 
 # Two honest shuffles of fewer samples than this agree too often to mean anything.
 _SHORTEST_TELLING_ORDER = 8
 _FEWEST_TELLING_LABELS = 24
 
 
-def _finding(kind: FindingKind, passes: Mapping[Rank, Pass], cause: str, advice: str) -> Finding:
-    evidence = {rank: Evidence((rank,), "loop", own.site) for rank, own in passes.items()}
-    return Finding(kind, tuple(sorted(passes)), cause, merged(evidence), advice)
+def _finding(kind: FindingKind, loops: Mapping[Rank, DataLoop], cause: str, advice: str) -> Finding:
+    evidence = {rank: Evidence((rank,), "loop", own.site) for rank, own in loops.items()}
+    return Finding(kind, tuple(sorted(loops)), cause, merged(evidence), advice)
 
 
-def _indexed(passes: Mapping[Rank, Pass]) -> list[Indices]:
-    """The passes' indices, if all are over datasets of one size."""
-    reads = [own.read for own in passes.values() if isinstance(own.read, Indices)]
-    return reads if len(reads) == len(passes) and len({read.size for read in reads}) == 1 else []
+def _indexed(loops: Mapping[Rank, DataLoop]) -> list[IndicesRead]:
+    """The loops' indices, if all are over datasets of one size."""
+    reads = [own.read for own in loops.values() if isinstance(own.read, IndicesRead)]
+    return reads if len(reads) == len(loops) and len({read.size for read in reads}) == 1 else []
 
 
-def _count(reads: Sequence[Indices]) -> tuple[int, int]:
+def _count(reads: Sequence[IndicesRead]) -> tuple[int, int]:
     """How many samples some rank read, and how many further reads other ranks made of them."""
     union, total = 0, 0
     for read in reads:
@@ -34,7 +34,7 @@ def _count(reads: Sequence[Indices]) -> tuple[int, int]:
     return union.bit_count(), total - union.bit_count()
 
 
-def _same_dataset(a: Indices, b: Indices) -> bool:
+def _same_dataset(a: IndicesRead, b: IndicesRead) -> bool:
     """Equal indices mean nothing where each rank holds a dataset of its own."""
     shared = sorted(a.samples.keys() & b.samples.keys())
     for part, fewest in ((0, 2), (1, _FEWEST_TELLING_LABELS)):
@@ -44,15 +44,15 @@ def _same_dataset(a: Indices, b: Indices) -> bool:
     return False
 
 
-def duplicates(passes: Mapping[Rank, Pass]) -> Finding | None:
-    """`passes` are those of the ranks that averaged their gradients in the same epoch."""
-    if all(isinstance(own.read, Stream) for own in passes.values()):
-        return _stream_duplicates(passes)
-    if not (reads := _indexed(passes)):
+def duplicates(loops: Mapping[Rank, DataLoop]) -> Finding | None:
+    """`loops` are those of the ranks that averaged their gradients in the same epoch."""
+    if all(isinstance(own.read, StreamRead) for own in loops.values()):
+        return _stream_duplicates(loops)
+    if not (reads := _indexed(loops)):
         return None
     distinct, repeated = _count(reads)
     size, by_sampler = reads[0].size, all(read.distributed for read in reads)
-    complete = all(own.complete for own in passes.values())
+    complete = all(own.complete for own in loops.values())
     missed = size - distinct if complete else 0
     same_order = len({read.order for read in reads}) == 1
     with_replacement = any(read.reads > int.from_bytes(read.seen).bit_count() for read in reads)
@@ -71,16 +71,16 @@ def duplicates(passes: Mapping[Rank, Pass]) -> Finding | None:
             advice = (
                 "Give every rank's DistributedSampler the same seed and epoch, and its own rank."
             )
-        return _finding("duplicate-data", passes, cause, advice)
+        return _finding("duplicate-data", loops, cause, advice)
     if by_sampler and missed > reads[0].may_drop:
         cause = f"The ranks missed some of the data: {missed} of {size} samples were never read."
         advice = "Check the DistributedSampler's num_replicas, rank and seed on every rank."
-        return _finding("duplicate-data", passes, cause, advice)
+        return _finding("duplicate-data", loops, cause, advice)
     return None
 
 
-def _stream_duplicates(passes: Mapping[Rank, Pass]) -> Finding | None:
-    streams = {rank: own.read for rank, own in passes.items() if isinstance(own.read, Stream)}
+def _stream_duplicates(loops: Mapping[Rank, DataLoop]) -> Finding | None:
+    streams = {rank: own.read for rank, own in loops.items() if isinstance(own.read, StreamRead)}
     alike = {
         rank
         for pair in combinations(streams, 2)
@@ -93,18 +93,18 @@ def _stream_duplicates(passes: Mapping[Rank, Pass]) -> Finding | None:
     )
     if alike:
         cause = f"The ranks trained on the same data: {name_ranks(alike)} read the same stream."
-        return _finding("duplicate-data", passes, cause, advice)
+        return _finding("duplicate-data", loops, cause, advice)
     if any(map(_workers_repeat, streams.values())):
         cause = "The ranks trained on repeated data: a loader's workers all read the same stream."
-        return _finding("duplicate-data", passes, cause, advice)
+        return _finding("duplicate-data", loops, cause, advice)
     return None
 
 
-def _rows(stream: Stream) -> list[int]:
+def _rows(stream: StreamRead) -> list[int]:
     return [row for batch in stream.batches for row in batch]
 
 
-def _same_stream(a: Stream, b: Stream) -> bool:
+def _same_stream(a: StreamRead, b: StreamRead) -> bool:
     ours, theirs = _rows(a), _rows(b)
     length = min(len(ours), len(theirs))
     if ours[:length] == theirs[:length]:
@@ -114,7 +114,7 @@ def _same_stream(a: Stream, b: Stream) -> bool:
     return unique and length >= _SHORTEST_TELLING_ORDER and 2 * len({*ours} & {*theirs}) > length
 
 
-def _workers_repeat(stream: Stream) -> bool:
+def _workers_repeat(stream: StreamRead) -> bool:
     turns = range(0, len(stream.batches), max(stream.workers, 1))  # the workers take turns
     same = all(len(set(stream.batches[turn : turn + stream.workers])) == 1 for turn in turns)
     return same and 1 < stream.workers <= len(stream.batches) and len(set(_rows(stream))) >= 3
@@ -136,36 +136,36 @@ def same_inputs(inputs: Mapping[Rank, Sequence[Inputs]]) -> Finding | None:
     )
 
 
-def repeats(before: Pass, now: Pass) -> bool:
+def repeats(before: DataLoop, now: DataLoop) -> bool:
     """Whether one rank's training pass was meant to be shuffled anew, and wasn't."""
     a, b = before.read, now.read
-    if not (isinstance(a, Indices) and isinstance(b, Indices) and b.shuffled):
+    if not (isinstance(a, IndicesRead) and isinstance(b, IndicesRead) and b.shuffled):
         return False
     telling = b.reads >= _SHORTEST_TELLING_ORDER
     same = a.shuffle_key == b.shuffle_key if b.distributed else telling
     return same and b.size > 1 and (a.size, a.order) == (b.size, b.order)
 
 
-def repeated_epoch(passes: Mapping[Rank, Pass]) -> Finding:
+def repeated_epoch(loops: Mapping[Rank, DataLoop]) -> Finding:
     advice = "Something resets the sampler's generator before each epoch. Seed it once."
-    if any(isinstance(own.read, Indices) and own.read.shuffle_key for own in passes.values()):
+    if any(isinstance(own.read, IndicesRead) and own.read.shuffle_key for own in loops.values()):
         advice = "The order follows seed + epoch. Call sampler.set_epoch(epoch) before each epoch."
     cause = "The shuffle repeats: an epoch read the same samples in the same order as the last."
-    return _finding("epoch-repeats", passes, cause, advice)
+    return _finding("epoch-repeats", loops, cause, advice)
 
 
-def padding(passes: Mapping[Rank, Pass]) -> Finding | None:
-    """`passes` had no backward, and were followed by the same sum over these ranks."""
-    if not (reads := _indexed(passes)) or not all(own.complete for own in passes.values()):
+def padding(loops: Mapping[Rank, DataLoop]) -> Finding | None:
+    """`loops` had no backward, and were followed by the same sum over these ranks."""
+    if not (reads := _indexed(loops)) or not all(own.complete for own in loops.values()):
         return None
     distinct, total = _count(reads)[0], sum(read.reads for read in reads)
     if not 0 < total - distinct < len(reads) or (distinct == 1 and not reads[0].distributed):
         return None
     extra = total - distinct
-    evidence = {rank: Evidence((rank,), "sum", own.summed_at) for rank, own in passes.items()}
+    evidence = {rank: Evidence((rank,), "sum", own.summed_at) for rank, own in loops.items()}
     return Finding(
         "padded-samples",
-        tuple(sorted(passes)),
+        tuple(sorted(loops)),
         f"Padding may be counted in an evaluation: the ranks read {total} samples from a dataset "
         f"of {reads[0].size}, with {counted(extra, 'repeat')}, and added up their results.",
         merged(evidence),

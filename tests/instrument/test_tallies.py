@@ -6,11 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddplab.instrument.reading import IndexReading
+from ddplab.instrument.tallies import IndexTally
 
 
 def summary(size, batches):
-    reading = IndexReading(range(size), sampler=None)
+    reading = IndexTally(range(size), sampler=None)
     for batch in batches:
         reading.request(batch)
         reading.deliver(None)

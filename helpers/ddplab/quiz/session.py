@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ddplab.course import progress_file
 from ddplab.quiz import runner
+from ddplab.quiz.attempts import SECTION, State, from_json, to_json
 from ddplab.quiz.model import Answer, Question
-from ddplab.quiz.state import SECTION, State, from_json, to_json
 
 # Where the file can't be written, attempts still count for as long as the kernel lives.
 _unsaved: dict[tuple[Path, str], State] = {}

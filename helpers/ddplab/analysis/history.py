@@ -7,13 +7,14 @@ from ddplab.analysis.pairing import Pairing
 from ddplab.trace.events import (
     GROUP_CREATION,
     Call,
+    Died,
     Ending,
     Event,
     GpuRequest,
     Rank,
     Resumed,
-    SourceLine,
     Started,
+    Stopped,
     Waiting,
 )
 from ddplab.trace.observations import Span
@@ -23,7 +24,7 @@ TRACE_LIMIT = 10_000
 
 
 @dataclass
-class RankRecord:
+class RankHistory:
     """All that is known of one rank."""
 
     pid: int | None = None
@@ -34,7 +35,7 @@ class RankRecord:
     waiting: Waiting | None = None
     ending: Ending | None = None
     gpu_requests: list[GpuRequest] = field(default_factory=list)
-    stood_at: SourceLine | None = None  # read from its stack when time ran out
+    stopped: Stopped | None = None
 
     @property
     def trace(self) -> list[Call]:
@@ -45,11 +46,11 @@ class RankRecord:
         return self.last_call.synced_steps if self.last_call else 0
 
 
-class Record:
+class RunHistory:
     """The ranks of one launch, and how their calls pair up."""
 
     def __init__(self, world_size: int) -> None:
-        self.ranks = [RankRecord() for _ in range(world_size)]
+        self.ranks = [RankHistory() for _ in range(world_size)]
         self.pairing = Pairing(world_size)
 
     def add(self, rank: Rank, event: Event | Span) -> None:
@@ -79,6 +80,10 @@ class Record:
             case GpuRequest():
                 if len(known.gpu_requests) < TRACE_LIMIT:
                     known.gpu_requests.append(event)
+            case Stopped():
+                known.stopped = event
+            case Died() if isinstance(known.ending, Died) and known.ending.code is None:
+                known.ending = event
             case _:
                 known.ending = known.ending or event
                 known.waiting = None

@@ -8,7 +8,7 @@ import numpy
 from torch.utils import data
 
 from ddplab.instrument import checksums
-from ddplab.trace.observations import Indices, Stream
+from ddplab.trace.observations import IndicesRead, StreamRead
 
 _SAMPLES_CHECKED = 48
 _LARGEST_DATASET = 50_000_000
@@ -18,7 +18,7 @@ _STREAM_BATCHES, _STREAM_ROWS = 16, 32
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-class IndexReading:
+class IndexTally:
     """A pass over a dataset with indices. It gives up on indices that aren't plain positions."""
 
     is_full = False
@@ -82,11 +82,11 @@ class IndexReading:
         self._reads += len(flat)
         self._order = zlib.crc32(flat.tobytes(), self._order)
 
-    def summary(self) -> Indices | None:
+    def summary(self) -> IndicesRead | None:
         self._tally()
         if self._seen is None:
             return None
-        return Indices(
+        return IndicesRead(
             size=len(self._seen),
             reads=self._reads,
             seen=numpy.packbits(self._seen).tobytes(),
@@ -110,7 +110,7 @@ def _integers(indices: Any) -> list[int]:
     return flat.tolist() if flat.dtype.kind == "i" else []
 
 
-class StreamReading:
+class StreamTally:
     """The beginning of a pass over an `IterableDataset`, which may never end."""
 
     def __init__(self, workers: int) -> None:
@@ -129,5 +129,5 @@ class StreamReading:
         rows = range(min(len(parts[0]), _STREAM_ROWS)) if parts else ()
         self._batches.append(tuple(checksums.of_sample(parts, row) for row in rows))
 
-    def summary(self) -> Stream | None:
-        return Stream(tuple(self._batches), self._workers) if any(self._batches) else None
+    def summary(self) -> StreamRead | None:
+        return StreamRead(tuple(self._batches), self._workers) if any(self._batches) else None

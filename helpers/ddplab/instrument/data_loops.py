@@ -8,14 +8,15 @@ from typing import Any
 from torch.utils import data
 
 from ddplab.instrument import torch_private
-from ddplab.instrument.reading import IndexReading, StreamReading
-from ddplab.trace.events import Call, Group, SourceLine
-from ddplab.trace.observations import ModelId, Observation, Pass
+from ddplab.instrument.patching import patch
+from ddplab.instrument.tallies import IndexTally, StreamTally
+from ddplab.trace.events import FSDP, Call, Group, SourceLine
+from ddplab.trace.observations import DataLoop, ModelId, Observation
 
 
 @dataclass(eq=False)
-class _Loop:
-    reading: IndexReading | StreamReading
+class _OpenLoop:
+    tally: IndexTally | StreamTally
     site: SourceLine | None
     batches: int = 0
     trained_batches: int = 0
@@ -28,7 +29,7 @@ class _Loop:
     summed_at: SourceLine | None = None
 
 
-class Passes:
+class DataLoopObserver:
     """A loop is reported when the next one has begun, since what follows it matters too."""
 
     def __init__(
@@ -36,36 +37,36 @@ class Passes:
     ) -> None:
         self._site = site
         self._note = note
-        self._by_iterator: weakref.WeakKeyDictionary[Any, _Loop] = weakref.WeakKeyDictionary()
-        self._unreported: list[_Loop] = []
-        self._latest: _Loop | None = None
+        self._by_iterator: weakref.WeakKeyDictionary[Any, _OpenLoop] = weakref.WeakKeyDictionary()
+        self._unreported: list[_OpenLoop] = []
+        self._latest: _OpenLoop | None = None
         self._inside_loader = 0
         torch_private.intercept_loaders(self._begin, self._request, self._deliver)
-        self._watch_samplers_used_directly()
+        patch("torch.utils.data:DistributedSampler.__iter__", self._watch_sampler_used_directly)
 
     def _begin(self, iterator: Any, loader: data.DataLoader, proceed: Callable[[], None]) -> None:
         self._in_loader(proceed)
         if previous := self._by_iterator.get(iterator):  # persistent workers reuse an iterator
             previous.over = True
-        reading: IndexReading | StreamReading
+        tally: IndexTally | StreamTally
         if isinstance(loader.dataset, data.IterableDataset):
-            reading = StreamReading(loader.num_workers)
+            tally = StreamTally(loader.num_workers)
         else:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-            reading = IndexReading(loader.dataset, sampler)
-        self._by_iterator[iterator] = self._open(reading)
+            tally = IndexTally(loader.dataset, sampler)
+        self._by_iterator[iterator] = self._open(tally)
 
     def _request(self, iterator: Any, proceed: Callable[[], Any]) -> Any:
         indices = self._in_loader(proceed)
         if loop := self._by_iterator.get(iterator):
-            loop.reading.request(indices)
+            loop.tally.request(indices)
         return indices
 
     def _deliver(self, iterator: Any, proceed: Callable[[], Any]) -> Any:
         loop = self._by_iterator.get(iterator)
         if loop is None:
             return proceed()
-        if loop.reading.is_full:
+        if loop.tally.is_full:
             self._report(loop)
             del self._by_iterator[iterator]
             return proceed()
@@ -85,29 +86,27 @@ class Passes:
         finally:
             self._inside_loader -= 1
 
-    def _watch_samplers_used_directly(self) -> None:
-        original = data.DistributedSampler.__iter__
-
+    def _watch_sampler_used_directly(self, original: Any) -> Callable[..., Iterator[int]]:
         def watched(sampler: data.DistributedSampler) -> Iterator[int]:
             indices = list(original(sampler))
             if not self._inside_loader and type(sampler).__iter__ is watched:
-                loop = self._open(IndexReading(sampler.dataset, sampler))
-                loop.reading.request(indices)
+                loop = self._open(IndexTally(sampler.dataset, sampler))
+                loop.tally.request(indices)
                 self._take(loop, None)
                 loop.complete = loop.over = True
             return iter(indices)
 
-        data.DistributedSampler.__iter__ = watched  # type: ignore[method-assign,assignment]
+        return watched
 
-    def _open(self, reading: IndexReading | StreamReading) -> _Loop:
+    def _open(self, tally: IndexTally | StreamTally) -> _OpenLoop:
         alive = list(self._by_iterator.values())
         for loop in [loop for loop in self._unreported if loop.over or loop not in alive]:
             self._report(loop)
-        self._unreported.append(_Loop(reading, self._site()))
+        self._unreported.append(_OpenLoop(tally, self._site()))
         return self._unreported[-1]
 
-    def _take(self, loop: _Loop, batch: Any) -> None:
-        loop.reading.deliver(batch)
+    def _take(self, loop: _OpenLoop, batch: Any) -> None:
+        loop.tally.deliver(batch)
         loop.batches += 1
         loop.awaits_backward = True
         self._latest = loop
@@ -127,18 +126,18 @@ class Passes:
         loop = self._latest
         if loop is None or loop.summed_over or call.in_backward:
             return
-        if "gather" in call.op and call.origin != "FSDP":
+        if "gather" in call.op and call.origin != FSDP:
             loop.gathered = True
         elif call.reduction in ("SUM", "AVG") and not loop.gathered:
             loop.summed_over, loop.summed_at = call.group, call.site
 
-    def _report(self, loop: _Loop) -> None:
+    def _report(self, loop: _OpenLoop) -> None:
         self._unreported.remove(loop)
         # A lone batch that training merely follows, as in next(iter(loader)), isn't trained on.
         trained = loop.trained_batches >= (1 if loop.complete else 2)
-        if loop.batches and (read := loop.reading.summary()):
+        if loop.batches and (read := loop.tally.summary()):
             summed = (None, None) if trained else (loop.summed_over, loop.summed_at)
-            self._note(Pass(read, loop.complete, loop.site, trained, loop.model, *summed))
+            self._note(DataLoop(read, loop.complete, loop.site, trained, loop.model, *summed))
 
     def close(self) -> None:
         for loop in list(self._unreported):
