@@ -23,6 +23,7 @@ class Crash:
     `when` is a `Mismatch`, a function of the `LaunchError` such as `hangs` or `raised(...)`, or a
     list of these that must all hold. Between the mistake and the advice, the verdict shows the
     diagnosis: its "facts" (cause and evidence), "all" of it (its own advice too), or "nothing".
+    `given` comes before that, and says what the ranks were given.
     """
 
     def __init__(
@@ -31,11 +32,13 @@ class Crash:
         mistake: str,
         *advice: str,
         show: Literal["facts", "all", "nothing"] = "facts",
+        given: str = "",
     ) -> None:
         self.conditions = when if isinstance(when, list) else [when]
         self.mistake = mistake
         self.advice = advice
         self.show = show
+        self.given = given
 
     def __call__(self, error: LaunchError) -> Wrong | None:
         if not all(
@@ -44,7 +47,7 @@ class Crash:
         ):
             return None
         shown = {"facts": facts(error), "all": str(error).splitlines(), "nothing": []}[self.show]
-        return Wrong(self.mistake, *shown, *self.advice)
+        return Wrong(self.mistake, self.given, *shown, *self.advice)
 
 
 def raised(*signs: str | type[BaseException]) -> Callable[[LaunchError], bool]:
