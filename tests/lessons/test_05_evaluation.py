@@ -14,6 +14,8 @@ from torch.utils.data import DistributedSampler
 from ddplab import LaunchError, launch
 from ddplab.trace.events import DDP_BUFFER_BROADCAST
 
+pytestmark = pytest.mark.lessons
+
 
 def reads(size, ranks, **options):
     samplers = (
@@ -56,6 +58,7 @@ def test_buffers_are_broadcast_after_a_pass_with_gradients(layer, gradients, pas
     assert len(sent) == passes_that_broadcast
 
 
+@pytest.mark.slow
 def test_a_broadcast_against_an_all_reduce_hangs_in_plain_pytorch():
     def validate():
         dist.init_process_group("gloo", timeout=timedelta(seconds=5))
@@ -72,6 +75,7 @@ def test_a_broadcast_against_an_all_reduce_hangs_in_plain_pytorch():
     assert "Timed out" in str(failure.value)
 
 
+@pytest.mark.slow
 def test_a_ragged_gather_aborts_or_hangs_in_plain_pytorch():
     def gather():
         dist.init_process_group("gloo", timeout=timedelta(seconds=5))

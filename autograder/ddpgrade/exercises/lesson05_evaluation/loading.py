@@ -2,35 +2,30 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
-from ddpgrade.kit.expect import close
+from ddpgrade.kit.expect import close, expect
 from ddpgrade.kit.words import brief
 from ddplab.gpus import where
 
 State = dict[str, torch.Tensor]
 
-_SAVED_FROM = "cuda:0"
+SAVED_FROM = "cuda:0"
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    """What one call of the answer did."""
+class Replica(NamedTuple):
+    """What the answer returned on one rank, and where it put the tensors."""
 
-    device: str
-    loaded_onto: set[str]
-    result: Any
+    model: Any
     wrapped: bool
-    places: set[str]
+    given_device: str
+    file_devices: set[str]
+    model_devices: set[str]
 
 
 def _network(width: int) -> nn.Module:
@@ -40,42 +35,34 @@ def _network(width: int) -> nn.Module:
 def _destination(map_location: Any) -> Any:
     """Where real GPUs would put this file's tensors. Simulated ones don't know their origin."""
     if isinstance(map_location, dict):
-        return map_location.get(_SAVED_FROM, _SAVED_FROM)
+        return map_location.get(SAVED_FROM, SAVED_FROM)
     if callable(map_location):
-        return _SAVED_FROM if map_location(torch.UntypedStorage(), _SAVED_FROM) is None else "cpu"
-    return _SAVED_FROM if map_location is None else map_location
+        return SAVED_FROM if map_location(torch.UntypedStorage(), SAVED_FROM) is None else "cpu"
+    return SAVED_FROM if map_location is None else map_location
 
 
-def _load_once(answer: Answer, model: nn.Module, path: str, device: torch.device) -> _Loaded:
-    load = torch.load
-    loaded: list[torch.Tensor] = []
-
-    def watched(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        state = load(f, _destination(map_location), *args, **kwargs)
-        loaded.extend(state.values())
-        return state
-
-    with mock.patch.object(torch, "load", watched):
-        result = answer(model, path, device)
-    places = set()
-    if isinstance(result, nn.Module):
-        # With assign=True a parameter is a new tensor on the loaded one's memory, and so its GPU.
-        by_memory = {tensor.data_ptr(): where(tensor) for tensor in loaded}
-        for tensor in (*result.parameters(), *result.buffers()):
-            place = where(tensor)
-            places.add(by_memory.get(tensor.data_ptr(), place) if place == "cpu" else place)
-    wrapped = isinstance(result, DistributedDataParallel)
-    return _Loaded(
-        where(torch.ones(1).to(device)), set(map(where, loaded)), result, wrapped, places
-    )
-
-
-def _load_on_each_device(answer: Answer, state: State, width: int) -> list[_Loaded]:
-    path = os.path.join(tempfile.gettempdir(), f"weights-{dist.get_rank()}.pt")
+def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> Replica:
+    path = os.path.join(tempfile.gettempdir(), f"weights-{os.environ['RANK']}.pt")
     torch.save(state, path)
     gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(gpu)
-    return [_load_once(answer, _network(width), path, to) for to in (gpu, torch.device("cpu"))]
+    device, load, loaded = gpu if on_gpu else torch.device("cpu"), torch.load, []
+
+    def watched(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        found = load(f, _destination(map_location), *args, **kwargs)
+        loaded.extend(found.values())
+        return found
+
+    with mock.patch.object(torch, "load", watched):
+        model = answer(_network(width), path, device)
+    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
+    # With assign=True a parameter is a new tensor on the loaded one's memory, and so its GPU.
+    by_memory = {tensor.data_ptr(): where(tensor) for tensor in loaded}
+    places = {
+        by_memory.get(t.data_ptr(), "cpu") if where(t) == "cpu" else where(t) for t in tensors
+    }
+    wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
+    return Replica(model, wrapped, where(torch.ones(1).to(device)), set(map(where, loaded)), places)
 
 
 @exercise(
@@ -95,45 +82,38 @@ def load_replica(trial: Trial) -> None:
         for name, tensor in _network(width).state_dict().items()
     }
     nodes = trial.nodes if trial.nodes < trial.world_size else 1
-    run = trial.run(
-        _load_on_each_device, state, width, nodes=nodes, simulated_gpus=trial.world_size // nodes
-    )
-    for outcomes in zip(*run.results, strict=True):
-        _judge(state, outcomes)
-    if calls := [call for calls in run.trace for call in calls]:
+    cases = [(state, width, on_gpu) for on_gpu in (True, False)]
+    by_case = trial.run_each(_load, cases, nodes=nodes, simulated_gpus=trial.world_size // nodes)
+    for replicas in by_case:
+        for rank, replica in enumerate(replicas):
+            _judge(state, rank, replica)
+    if calls := [call for calls in trial.trace for call in calls]:
+        seen = f"Rank {calls[0].rank} made a {calls[0].op}, so no rank could call it alone."
+        raise Wrong("it communicates.", seen)
+
+
+def _judge(state: State, rank: int, replica: Replica) -> None:
+    model, given = replica.model, f"Rank {rank} was given {replica.given_device}"
+    if replica.wrapped:
+        raise Wrong("it wraps the model in DDP.", "Evaluation has no gradients to average.")
+    if not isinstance(model, nn.Module):
+        raise Wrong("it must return the model.", f"Rank {rank} returned {brief(model)}.")
+    if others := sorted(replica.file_devices - {"cpu", replica.given_device}):
         raise Wrong(
-            "it communicates.",
-            f"Rank {calls[0].rank} made a {calls[0].op}, so no rank could call it alone.",
+            "the file lands on a GPU that isn't this rank's device.",
+            f"{given}, and torch.load put the tensors on {others[0]}.",
+            f"The file was saved from {SAVED_FROM}. Where does a load go, unless it is told?",
         )
-
-
-def _judge(state: State, outcomes: Sequence[_Loaded]) -> None:
-    for rank, outcome in enumerate(outcomes):
-        model, given = outcome.result, f"Rank {rank} was given {outcome.device}"
-        if outcome.wrapped:
-            raise Wrong("it wraps the model in DDP.", "Evaluation has no gradients to average.")
-        if not isinstance(model, nn.Module):
-            raise Wrong("it must return the model.", f"Rank {rank} returned {brief(model)}.")
-        if others := sorted(outcome.loaded_onto - {"cpu", outcome.device}):
-            raise Wrong(
-                "the file lands on a GPU that isn't this rank's device.",
-                f"{given}, and torch.load put the tensors on {others[0]}.",
-                f"The file was saved from {_SAVED_FROM}. Where does a load go, unless it is told?",
-            )
-        if outcome.places != {outcome.device}:
-            raise Wrong(
-                "the model is not on the device.",
-                f"{given}, and its model is on {' and '.join(sorted(outcome.places))}.",
-                "load_state_dict copies values into the model. It doesn't move it.",
-            )
-        own = model.state_dict()
-        for name, saved in state.items():
-            if name not in own or not close(own[name], saved):
-                raise Wrong(
-                    "the model doesn't have the file's values.",
-                    f"On rank {rank}, {name!r} is not what was saved.",
-                )
-        if any(layer.training for layer in model.modules()):
-            raise Wrong(
-                "the model is in training mode.", "A state dict doesn't hold the model's mode."
-            )
+    if replica.model_devices != {replica.given_device}:
+        raise Wrong(
+            "the model is not on the device.",
+            f"{given}, and its model is on {' and '.join(sorted(replica.model_devices))}.",
+            "load_state_dict copies values into the model. It doesn't move it.",
+        )
+    own = model.state_dict()
+    for name, saved in state.items():
+        same = name in own and close(own[name], saved)
+        seen = f"On rank {rank}, {name!r} is not what was saved."
+        expect(same, "the model doesn't have the file's values.", seen)
+    if any(layer.training for layer in model.modules()):
+        raise Wrong("the model is in training mode.", "A state dict doesn't hold the model's mode.")

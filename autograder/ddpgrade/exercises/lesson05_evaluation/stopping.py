@@ -1,44 +1,32 @@
 """Early stopping, on runs of validation losses that are made to end in a known epoch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from ddpgrade.exercises.lesson05_evaluation.cases import judge_cases
 from ddpgrade.kit import Answer, Trial, Wrong, exercise, mine
-from ddpgrade.kit.expect import expect_type
+from ddpgrade.kit.expect import expect, expect_type
 from ddpgrade.kit.words import briefly, listed
 
 
-@dataclass(frozen=True)
-class _History:
-    """Training must go on until the last epoch, and stop there only if `stops`."""
+class LossCurves(NamedTuple):
+    """The ranks' losses. Training must reach the last epoch, and stop there only if `stops`."""
 
     patience: int
-    counts: list[int]  # by rank
+    counts: list[int]  # of samples, by rank
     means: list[list[float]]  # by rank, then by epoch
     stops: bool
-    mistake: str | None = None  # what a wrong decision shows, beyond being early or late
-
-    def overall(self) -> list[float]:
-        return [
-            sum(mean * count for mean, count in zip(epoch, self.counts, strict=True))
-            / sum(self.counts)
-            for epoch in zip(*self.means, strict=True)
-        ]
+    mistake: str | None  # what a wrong decision shows, beyond being early or late
 
 
-def _decide_each(answer: Answer, histories: Sequence[_History]) -> list[list[Any]]:
-    decisions = []
-    for history in histories:
-        stopper, count = answer(history.patience), mine(history.counts)
-        # No rank leaves early, so that a disagreement is seen as one and not as a hang.
-        decisions.append([stopper.should_stop(mean * count, count) for mean in mine(history.means)])
-    return decisions
+def _decide(answer: Answer, curves: LossCurves) -> list[Any]:
+    stopper, count = answer(curves.patience), mine(curves.counts)
+    # No rank leaves early, so that a disagreement is seen as one and not as a hang.
+    return [stopper.should_stop(mean * count, count) for mean in mine(curves.means)]
 
 
-def _alike(trial: Trial, patience: int, counts: list[int]) -> Iterator[_History]:
-    """Every rank sees the same losses, so these try the rule alone."""
+def _alike(trial: Trial, patience: int, counts: list[int]) -> Iterator[LossCurves]:
+    """Curves that are the same on every rank, and so test only the rule for stopping."""
     best = trial.randint(8, 16) / 8
     worse = [best + (epoch + 1) / 8 for epoch in range(patience)]
     for after, mistake in (
@@ -48,22 +36,21 @@ def _alike(trial: Trial, patience: int, counts: list[int]) -> Iterator[_History]
         ([best] * patience, "a tie counts as an improvement."),
     ):
         losses = [best + 1, best + 0.5, best, *after]
-        yield _History(patience, counts, [losses] * len(counts), True, mistake)
+        yield LossCurves(patience, counts, [losses] * len(counts), True, mistake)
 
 
-def _misleading(trial: Trial, patience: int) -> Iterator[_History]:
-    """One rank's loss goes the other way from the whole set's."""
-    ranks = range(trial.world_size)
+def _misleading(trial: Trial, patience: int) -> Iterator[LossCurves]:
+    """Curves in which one rank's loss goes the other way from the whole set's."""
     for count, slope, mistake in (
         (40, 0.01, "one rank's loss decides, not the whole set's."),
-        (1, 0.1 * len(ranks), "it takes the mean of the ranks' means."),
+        (1, 0.1 * trial.world_size, "it takes the mean of the ranks' means."),
     ):
-        for odd in ranks:
+        for odd in trial.ranks:
             for sign in (1, -1):
-                counts = [count if rank == odd else 40 for rank in ranks]
-                slopes = [sign * (slope if rank == odd else -0.03) for rank in ranks]
+                counts = [count if rank == odd else 40 for rank in trial.ranks]
+                slopes = [sign * (slope if rank == odd else -0.03) for rank in trial.ranks]
                 means = [[5 + own * epoch for epoch in range(patience + 1)] for own in slopes]
-                yield _History(patience, counts, means, sign < 0, mistake)
+                yield LossCurves(patience, counts, means, sign < 0, mistake)
 
 
 @exercise(
@@ -84,31 +71,26 @@ def early_stopping(trial: Trial) -> None:
     if trial.world_size > 1:
         usual += _misleading(trial, 2)
         sparse.append(next(_alike(trial, patience, [*counts[:-1], 0])))
-    mistake = "it fails when a rank has no samples."
-    judge_cases(trial, _decide_each, _judge, usual, sparse, mistake)
+    judge_cases(trial, _decide, _judge, usual, sparse, "it fails when a rank has no samples.")
 
 
-def _judge(history: _History, by_rank: Sequence[Sequence[Any]]) -> None:
-    losses = history.overall()
+def _judge(curves: LossCurves, by_rank: list[list[Any]]) -> None:
+    shards, losses = list(zip(curves.counts, curves.means, strict=True)), []
     for epoch, decisions in enumerate(zip(*by_rank, strict=True), start=1):
-        expect_type(decisions, bool, "a bool", "bool(...) makes one of a tensor.")
-        expected = history.stops and epoch == len(losses)
-        if all(decision == expected for decision in decisions):
+        expect_type(decisions, bool, advice="bool(...) makes one of a tensor.")
+        losses.append(sum(count * own[epoch - 1] for count, own in shards) / sum(curves.counts))
+        expected = curves.stops and epoch == len(curves.means[0])
+        if set(decisions) == {expected}:
             continue
         seen = [
-            f"With patience {history.patience}, the whole set's losses so far were "
-            f"{briefly(losses[:epoch])}. One process would {'stop' if expected else 'go on'}, "
+            f"With patience {curves.patience}, the whole set's losses so far were "
+            f"{briefly(losses)}. One process would {'stop' if expected else 'go on'}, "
             f"and the ranks returned {listed(decisions)}."
         ]
-        if len(set(map(tuple, history.means))) > 1 or 0 in history.counts:
-            seen += [
-                f"  rank {rank} has {count} of the samples"
-                + (f", with losses {briefly(means[:epoch])}" if count else "")
-                for rank, (count, means) in enumerate(
-                    zip(history.counts, history.means, strict=True)
-                )
-            ]
-        if len(set(decisions)) > 1:
-            raise Wrong("the ranks disagree, and training would hang.", *seen)
+        if len(set(map(tuple, curves.means))) > 1 or 0 in curves.counts:
+            for rank, (count, own) in enumerate(shards):
+                its_losses = f", with losses {briefly(own[:epoch])}" if count else ""
+                seen.append(f"  rank {rank} has {count} of the samples{its_losses}")
+        expect(len(set(decisions)) == 1, "the ranks disagree, and training would hang.", *seen)
         timing = "it doesn't stop in time." if expected else "it stops too early."
-        raise Wrong(history.mistake or timing, *seen)
+        raise Wrong(curves.mistake or timing, *seen)
