@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import LaunchError, launch
 
+pytestmark = pytest.mark.lessons
+
 
 def unit_model(**options):
     model = DDP(nn.Linear(1, 1, bias=False))

@@ -1,67 +1,127 @@
-"""A training loop whose replicas must stay equal, and match one process."""
+"""Repairs of ranks that part without an error: in the data that they draw, or in their weights."""
 
-import copy
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from ddpgrade.exercises.lesson06_debugging import training
-from ddpgrade.exercises.lesson06_debugging.training import FEATURES, ROWS, Batch
 from ddpgrade.kit import Answer, Trial, Wrong, exercise, mine
-from ddpgrade.kit.expect import close
-from ddpgrade.kit.training import weights_of
+from ddpgrade.kit.crashes import Crash, Mismatch
+from ddpgrade.kit.expect import close, expect, expect_type, odd_rank
+from ddpgrade.kit.training import Batch, joined, trained, weights_of
+from ddpgrade.kit.words import brief, listed
 
-_LR = 0.02
+KEEPS = (0.3, 0.3, 0.7)  # the first two show whether each call draws afresh
+# Among some 3000 zeros, chance is this far off in fewer than one draw in a billion.
+SHARE_TOLERANCE = 0.06
+RAGGED = Crash(
+    Mismatch.SHAPES,
+    "it sends a tensor whose length depends on the rank's own draw.",
+    "A receiver needs room of the right size. What has the same size on every rank?",
+)
+
+
+def _draw(answer: Answer, labels: Tensor, seed: int) -> tuple[list[Any], tuple[float, ...]]:
+    torch.manual_seed(seed + dist.get_rank())
+    return [answer(labels.clone(), keep) for keep in KEEPS], tuple(torch.rand(4).tolist())
+
+
+@exercise(
+    hints=[
+        "Each rank draws from its own generator. Either one rank draws and tells the others, or "
+        "all draw from generators that are in the same state.",
+        "The list of indices has a different length on each rank, so it can't be broadcast as a "
+        "tensor. But some things in the function have one entry for each label.",
+        "Broadcast the random numbers before you compare them with `keep`. Or broadcast a fresh "
+        "seed, and give it to a torch.Generator of your own.",
+    ],
+)
+def thin_out(trial: Trial) -> None:
+    labels = (trial.randn(4000 + trial.randint(0, 99)) * 0.9).abs().long()
+    run = trial.run(_draw, labels, trial.randint(0, 10**6), crashes=[RAGGED])
+    draws, afterwards = zip(*run.results, strict=True)
+    for keep, by_rank in zip(KEEPS, zip(*draws, strict=True), strict=True):
+        _judge_lists(trial, by_rank, len(labels))
+        chosen = labels[by_rank[0]]
+        lost = int((labels != 0).sum() - (chosen != 0).sum())
+        expect(not lost, "it drops samples whose label isn't 0.", f"{lost} of them are missing.")
+        share = float((chosen == 0).sum() / (labels == 0).sum())
+        if abs(share - keep) > SHARE_TOLERANCE:
+            seen = f"With keep={keep}, it kept {share:.0%} of them."
+            advice = "One draw should decide, and not a blend of several."
+            raise Wrong("it keeps the wrong share of the zeros.", f"{seen} {advice}")
+    seen = "Two calls returned the same list, so the other zeros would never be trained on."
+    expect(draws[0][0] != draws[0][1], "every call keeps the same samples.", seen)
+    if len(set(afterwards)) < trial.world_size:
+        raise Wrong(
+            "it leaves the ranks' global generators in the same state.",
+            "Afterwards torch.rand gave them the same numbers, so they would share their dropout "
+            "masks and augmentations. torch.manual_seed reaches further than this function.",
+        )
+
+
+def _judge_lists(trial: Trial, by_rank: tuple[Any, ...], size: int) -> None:
+    expect_type(by_rank, list, "a list of ints", "A tensor has .tolist().")
+    for rank, kept in enumerate(by_rank):
+        valid = all(type(index) is int and 0 <= index < size for index in kept)
+        if not valid or kept != sorted(set(kept)):
+            seen = f"Rank {rank} returned {brief(kept)}."
+            raise Wrong(
+                "it must return indices into `labels`, each once and in rising order.", seen
+            )
+    if all(kept == by_rank[0] for kept in by_rank):
+        return
+    lengths = [len(kept) for kept in by_rank]
+    if len(set(lengths)) == 1:
+        raise Wrong(
+            "the lists are equally long, but hold different samples.",
+            f"Each has {lengths[0]} indices. Nothing would hang, but the sampler's shards would "
+            "overlap.",
+        )
+    seen = f"They kept {listed(lengths)} samples. Each used its own random numbers."
+    boxed = any(call.origin == "broadcast_object_list" for call in trial.trace[0])
+    unread = "broadcast_object_list changes only the list that it is given. Do you read that list?"
+    raise Wrong("the ranks build different datasets.", seen, unread if boxed else "")
+
+
+LR, FEATURES, ROWS = 0.02, 3, 8
 # The size of the targets, and so of the loss, in each step on rank 0 and on the last rank. Rank
 # 0's loss, the largest loss and the mean loss each rise in different steps.
-_FIRST_RANKS = (3, 4, 3, 4, 3, 8, 3, 3)
-_LAST_RANKS = (10, 6, 10, 6, 9, 8, 6, 3)
+TARGET_SIZES = ((3, 10), (4, 6), (3, 10), (4, 6), (3, 9), (8, 8), (3, 6), (3, 3))
 
 
-class _Net(nn.Module):
+class Net(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.body = nn.Linear(FEATURES, 4)
-        self.head = nn.Linear(4, 1)
+        self.body, self.head = nn.Linear(FEATURES, 4), nn.Linear(4, 1)
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor = self.head(self.body(inputs).tanh())
-        return outputs
+    def forward(self, inputs: Tensor) -> Any:
+        return self.head(self.body(inputs).tanh())
 
 
-def _tune(answer: Answer, net: _Net, steps: list[list[Batch]], seed: int) -> list[torch.Tensor]:
+def _tune(answer: Answer, net: Net, steps: list[list[Batch]], seed: int) -> list[Tensor]:
     """The weights at each forward pass, and at the end."""
     torch.manual_seed(seed + dist.get_rank())
     history = []
     net.register_forward_pre_hook(lambda module, _: history.append(weights_of(module)))
-    answer(net, [mine(batches) for batches in steps], _LR)
+    answer(net, [mine(batches) for batches in steps], LR)
     return [*history, weights_of(net)]
 
 
-def _steps(trial: Trial) -> list[list[Batch]]:
-    def batch(size: int) -> Batch:
-        return trial.randn(ROWS, FEATURES), size * trial.randn(ROWS, 1).sign()
-
-    def sizes(first: int, last: int) -> list[int]:
-        return [first, *[2] * (trial.world_size - 2), last][-trial.world_size :]
-
-    return [list(map(batch, step)) for step in map(sizes, _FIRST_RANKS, _LAST_RANKS)]
+def _batches(trial: Trial, first: int, last: int) -> list[Batch]:
+    """One step's batches by rank, with targets of these sizes on the first and last rank."""
+    sizes = [first, *[2] * (trial.world_size - 2), last][-trial.world_size :]
+    return [(trial.randn(ROWS, FEATURES), size * trial.randn(ROWS, 1).sign()) for size in sizes]
 
 
-def _alone(
-    net: _Net, start: torch.Tensor, steps: list[list[Batch]], watched: slice
-) -> torch.Tensor:
+def _tuned_alone(net: Net, steps: list[list[Batch]], watched: slice) -> Tensor:
     """One process's weights, if the `watched` rows' loss decides on the learning rate."""
-    net, lr, previous = copy.deepcopy(net), _LR, math.inf
-    nn.utils.vector_to_parameters(start.clone(), net.parameters())
-    for inputs, targets in map(training.joined, steps):
-        errors = (net(inputs) - targets).square()
-        net.zero_grad()
-        errors.mean().backward()
-        torch.optim.SGD(net.parameters(), lr=lr).step()
-        loss = errors[watched].mean().item()
+    lr, previous = LR, math.inf
+    for inputs, targets in map(joined, steps):
+        loss = (net(inputs) - targets).square()[watched].mean().item()
+        net = trained(net, [(inputs, targets)], nn.MSELoss(), lr)
         lr, previous = lr / 2 if loss > previous else lr, loss
     return weights_of(net)
 
@@ -77,28 +137,26 @@ def _alone(
     ],
 )
 def fine_tune(trial: Trial) -> None:
-    net, steps = trial.seeded(_Net(), shrink=3), _steps(trial)
+    net = trial.seeded(Net(), shrink=3)
+    steps = [_batches(trial, *sizes) for sizes in TARGET_SIZES]
     histories = trial.run(_tune, net, steps, trial.randint(0, 10**6)).results
-    if min(map(len, histories)) <= len(steps):
-        raise Wrong(
-            "it doesn't train `net` on every batch.",
-            f"A rank made {min(map(len, histories)) - 1} forward passes for {len(steps)} batches.",
-        )
-    _judge_agreement(histories)
+    passes = min(map(len, histories)) - 1
+    seen = f"A rank made {passes} forward passes for {len(steps)} batches."
+    expect(passes >= len(steps), "it doesn't train `net` on every batch.", seen)
+    _judge_replicas(histories)
     start, *_, end = histories[0]
     given, body = weights_of(net), len(weights_of(net.body))
     if not torch.equal(start[:body], given[:body]):
         raise Wrong("the body loses its weights.", "Only the head starts afresh.")
     if torch.equal(start, given):
         raise Wrong("the head keeps its old weights.", "It must start afresh, on all ranks alike.")
-    if close(end, _alone(net, start, steps, slice(None))):
+    nn.utils.vector_to_parameters(start, net.parameters())
+    if close(end, _tuned_alone(net, steps, slice(None))):
         return
-    if close(end, _alone(net, start, steps, slice(ROWS))):
-        raise Wrong(
-            "the learning rate follows rank 0's loss.",
-            "The replicas agree, but one process would look at the loss of the whole batch.",
-        )
-    if close(end, _alone(net, start, steps, slice(0))):
+    if close(end, _tuned_alone(net, steps, slice(ROWS))):
+        seen = "The replicas agree, but one process would look at the loss of the whole batch."
+        raise Wrong("the learning rate follows rank 0's loss.", seen)
+    if close(end, _tuned_alone(net, steps, slice(0))):
         raise Wrong("the learning rate never falls.", "The mean loss rose in several steps.")
     raise Wrong(
         "the replicas agree, but not with one process.",
@@ -107,24 +165,17 @@ def fine_tune(trial: Trial) -> None:
     )
 
 
-def _judge_agreement(histories: list[list[torch.Tensor]]) -> None:
+def _judge_replicas(histories: list[list[Tensor]]) -> None:
     moments = [*zip(*histories, strict=False), tuple(own[-1] for own in histories)]
-    start = histories[0][0]
     for moment, replicas in enumerate(moments):
-        if (rank := training.odd_rank(list(replicas))) is None:
+        if (rank := odd_rank(replicas)) is None:
             continue
         seen = f"Rank {rank}'s weights differed from rank 0's"
         if moment == 0:
-            raise Wrong(
-                "the replicas differ before the first step.",
-                f"{seen} in the first forward pass. What changes them after DDP has copied them?",
-            )
-        if torch.equal(moments[moment - 1][0], start):
-            raise Wrong(
-                "the replicas part in the first step.",
-                f"{seen} after one update. Were the gradients averaged?",
-            )
-        raise Wrong(
-            "the replicas part after some good steps.",
-            f"{seen} in forward pass {moment + 1}. Which decision does each rank make alone?",
-        )
+            seen += " in the first forward pass. What changes them after DDP has copied them?"
+            raise Wrong("the replicas differ before the first step.", seen)
+        if torch.equal(moments[moment - 1][0], histories[0][0]):
+            seen += " after one update. Were the gradients averaged?"
+            raise Wrong("the replicas part in the first step.", seen)
+        seen += f" in forward pass {moment + 1}. Which decision does each rank make alone?"
+        raise Wrong("the replicas part after some good steps.", seen)

@@ -1,0 +1,246 @@
+"""Repairs of hangs: a report on one rank, a step that one rank skips, and uneven inputs."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise, mine
+from ddpgrade.kit.crashes import Crash, LaunchError, hangs, raised
+from ddpgrade.kit.expect import close, expect, expect_type, odd_rank
+from ddpgrade.kit.training import Batch, joined, trained, updates, weights_of
+from ddpgrade.kit.words import brief, briefly, listed
+from ddplab.trace.events import JOIN
+
+LR, FEATURES, ROWS = 0.1, 3, 8
+HUGE = 1e30  # as a target, it overflows the squared error but not its gradient
+
+
+def random_batch(trial: Trial) -> Batch:
+    return trial.randn(ROWS, FEATURES), trial.randn(ROWS, 1)
+
+
+def _paths_differ(error: LaunchError) -> bool:
+    """Whether the ranks took different paths, as opposed to passing one line different tensors."""
+    sites = {call.site for call in error.diagnosis.calls}
+    return error.kind == "deadlock" or (error.kind == "mismatch" and len(sites) > 1)
+
+
+@exercise(
+    hints=[
+        "Follow each rank through the function, and count the collectives that it makes. Remember "
+        "the ones inside `total`.",
+        "There are two ways to miss them: being any rank but 0, and having seen nothing. A rank "
+        "with nothing to add can still add 0.",
+        "Work out both totals in the first lines, before any `if` or `return`. Only then let the "
+        "rank decide what is returned.",
+    ],
+)
+def progress_report(trial: Trial) -> None:
+    counts = [(trial.randint(1, seen // 2), seen) for seen in trial.uneven_sizes(8)]
+    counts[-1] = (41, 43)  # far from the others, so that a mean of accuracies stands out
+    _judge_report(trial, counts, "some ranks skip a collective.")
+    idle = [(0, 0)] * (trial.world_size - 1)
+    _judge_report(trial, idle + counts[:1], "a rank that has seen nothing skips a collective.")
+
+
+def _judge_report(trial: Trial, counts: list[tuple[int, int]], hang: str) -> None:
+    given = f"The ranks' (correct, seen) were {listed(counts)}."
+    crashes = [
+        Crash(raised(ZeroDivisionError), "it divides by one rank's own count.", given=given),
+        Crash(_paths_differ, hang, "Which lines does each rank reach?", given=given),
+    ]
+    correct, seen = map(PerRank, zip(*counts, strict=True))
+    first, *others = trial.call(correct, seen, crashes=crashes)
+    if not isinstance(first, float):
+        raise Wrong("rank 0 must return a float.", given, f"It returned {brief(first)}.")
+    total = sum(seen)
+    if not close(first, accuracy := sum(correct) / total):
+        own = seen[0] > 0 and close(first, correct[0] / seen[0])
+        raise Wrong(
+            "rank 0 reports only its own samples." if own else "the accuracy is wrong.",
+            given,
+            f"Rank 0 returned {brief(first)}; over all {total} samples it is {brief(accuracy)}.",
+        )
+    for rank, result in enumerate(others, 1):
+        returned = f"Rank {rank} returned {brief(result)}."
+        expect(result is None, "the other ranks must return None.", returned)
+
+
+SKIPS_ALONE = Crash(
+    _paths_differ,
+    "the ranks don't skip together.",
+    "How could a rank with a good batch know that it must skip?",
+    given="One rank's loss was not finite, and from then on their calls didn't pair up.",
+)
+
+
+def _with_momentum(model: nn.Module) -> torch.optim.Optimizer:
+    """An optimizer for which a step on a zero gradient differs from no step."""
+    return torch.optim.SGD(model.parameters(), lr=LR, momentum=0.9)
+
+
+def _guard(answer: Answer, net: nn.Module, steps: list[list[Batch]]) -> list[tuple[Any, Tensor]]:
+    args = DDP(net), _with_momentum(net), nn.MSELoss()
+    return [(answer(*args, *mine(batches)), weights_of(net)) for batches in steps]
+
+
+@exercise(
+    hints=[
+        "`backward()` is a collective. What decides whether a rank calls it, and is that the same "
+        "on every rank?",
+        "The ranks need one shared answer to the question 'is any loss bad?', and every rank must "
+        "help to find it, on good steps too.",
+        "Turn `torch.isfinite(loss)` into a number, all_reduce it so that one bad rank shows in "
+        "the result, and branch on that result.",
+    ],
+)
+def guarded_step(trial: Trial) -> None:
+    net = trial.seeded(nn.Linear(FEATURES, 1), shrink=3)
+    faults = {2: (trial.world_size - 1, math.nan), 4: (0, math.inf), 6: (0, HUGE)}
+    steps = [[random_batch(trial) for _ in trial.ranks] for _ in range(8)]
+    for step, (rank, value) in faults.items():
+        steps[step][rank][1][0] = value
+    by_rank = trial.run(_guard, net, steps, crashes=[SKIPS_ALONE]).results
+
+    good_batches = (joined(batches) for step, batches in enumerate(steps) if step not in faults)
+    one_process = updates(net, good_batches, nn.MSELoss(), _with_momentum(net))
+    for step, outcomes in enumerate(zip(*by_rank, strict=True)):
+        said, replicas = zip(*outcomes, strict=True)
+        if step in faults:
+            culprit, target = faults[step]
+            loss = "nan" if math.isnan(target) else "inf"
+            when = f"In call {step + 1}, rank {culprit}'s loss was {loss}."
+            if target == HUGE and any(stepped is True for stepped in said):
+                why = "The loss overflowed. Its gradient was enormous, but finite."
+                raise Wrong("it steps although a loss is infinite.", when, why)
+        else:
+            when = f"In call {step + 1}, every loss was finite."
+            next(one_process)
+        for rank, weights in enumerate(replicas):
+            _judge_step(rank, weights, weights_of(net), step in faults, when)
+        expect_type(said, bool, "True or False", "A tensor gives up its value to bool().")
+        if set(said) != {step not in faults}:
+            seen = f"The ranks returned {listed(said)}."
+            raise Wrong("the result doesn't say whether it stepped.", when, seen)
+
+
+def _judge_step(rank: int, weights: Tensor, expected: Tensor, bad: bool, when: str) -> None:
+    if not weights.isfinite().all():
+        raise Wrong(
+            "a bad gradient reaches the weights.",
+            when,
+            f"Afterwards rank {rank}'s weights were not finite. Averaging hands one rank's bad "
+            "gradient to all of them. Both nan and inf are bad, and 0 times either is nan. "
+            "A MAX or MIN over the losses themselves can lose a nan.",
+        )
+    if close(weights, expected):
+        return
+    if bad:
+        seen = f"Rank {rank}'s weights moved. With momentum, even a gradient of 0 moves them."
+        raise Wrong("it changes the weights in a step that must be skipped.", when, seen)
+    raise Wrong(
+        "a good step differs from one process's.",
+        when,
+        f"Rank {rank}'s weights are not what one process gets from the joined batch. Is an "
+        "earlier gradient still there, or was the step skipped?",
+    )
+
+
+def _epoch(answer: Answer, net: nn.Module, shard: list[Batch]) -> tuple[Any, Tensor, int]:
+    passes: list[None] = []
+    net.register_forward_hook(lambda *_: passes.append(None))
+    loss = answer(DDP(net), torch.optim.SGD(net.parameters(), lr=LR), nn.MSELoss(), iter(shard))
+    return loss, weights_of(net), len(passes)
+
+
+def _epoch_alone(
+    net: nn.Module, shards: list[list[Batch]], by_active: bool = False
+) -> tuple[Tensor, list[float]]:
+    """One process's weights and each batch's loss, where a finished rank adds no gradient."""
+    losses = []
+    for step in range(max(map(len, shards))):
+        active = [shard[step] for shard in shards if step < len(shard)]
+        losses += [nn.MSELoss()(net(inputs), targets).item() for inputs, targets in active]
+        lr = LR if by_active else LR * len(active) / len(shards)
+        net = trained(net, [joined(active)], nn.MSELoss(), lr)
+    return weights_of(net), losses
+
+
+def _uneven_crashes(given: str) -> list[Crash]:
+    def in_join(error: LaunchError) -> bool:
+        return any(call.origin == JOIN for call in error.diagnosis.calls)
+
+    def has_barrier(error: LaunchError) -> bool:
+        return any(call.op == "barrier" for calls in error.run.trace for call in calls)
+
+    crash = partial(Crash, given=given)
+    return [
+        crash(
+            raised("has no len()"),
+            "it asks a stream for its length.",
+            "Count the batches as they come.",
+        ),
+        crash(
+            [hangs, in_join],
+            "it makes a collective that Join doesn't answer.",
+            "A finished rank stands in only for DDP's own calls. One of yours inside the block "
+            "shifts every later pair, so the lines above may be innocent.",
+        ),
+        crash([_paths_differ, has_barrier], "a barrier can't stand in for a missing step."),
+        crash(
+            _paths_differ,
+            "a rank that runs out of batches leaves the others waiting.",
+            "Who answers the calls of the ranks that still have work?",
+        ),
+    ]
+
+
+@exercise(
+    hints=[
+        "The broken loop has two kinds of collective: DDP's and its own. Join takes care of only "
+        "one kind.",
+        "Inside the Join block, keep a local total of the losses and a local count. When is every "
+        "rank sure to be at the same line again?",
+        "After the block, all_reduce the total and the count, and divide. Give the tensor a dtype, "
+        "since a rank without batches may still hold the int 0.",
+    ],
+)
+def train_uneven(trial: Trial) -> None:
+    counts = trial.uneven_sizes(2)
+    _judge_epoch(trial, counts)
+    if trial.world_size > 1:
+        _judge_epoch(trial, [0, *counts[1:]])
+
+
+def _judge_epoch(trial: Trial, counts: list[int]) -> None:
+    net = trial.seeded(nn.Linear(FEATURES, 1), shrink=3)
+    shards = PerRank([random_batch(trial) for _ in range(count)] for count in counts)
+    given = f"The ranks had {listed(counts)} batches."
+    run = trial.run(_epoch, net, shards, crashes=_uneven_crashes(given))
+    means, replicas, passes = zip(*run.results, strict=True)
+    if any(made < count for made, count in zip(passes, counts, strict=True)):
+        raise Wrong("it leaves batches out.", given, f"They made {listed(passes)} forward passes.")
+    if (rank := odd_rank(replicas)) is not None:
+        seen = f"Rank {rank}'s differ from rank 0's. Did every batch go through the wrapper?"
+        raise Wrong("the replicas end with different weights.", given, seen)
+    expected, losses = _epoch_alone(net, shards)
+    if not close(replicas[0], expected):
+        if close(replicas[0], _epoch_alone(net, shards, by_active=True)[0]):
+            advice = "That is a fair choice, but here a finished rank counts as a gradient of 0."
+            raise Wrong("it averages over only the ranks that are still working.", advice)
+        advice = "Take one whole step for each batch, starting from a clean gradient."
+        raise Wrong("the weights differ from one process's.", given, advice)
+    expect_type(means, float)
+    mean = sum(losses) / len(losses)
+    if not all(close(own, mean) for own in means):
+        agree = all(close(own, means[0]) for own in means)
+        raise Wrong(
+            "the mean loss is wrong." if agree else "the ranks return different losses.",
+            given,
+            f"They returned {briefly(means)}; the mean over all {len(losses)} batches is "
+            f"{brief(mean)}. Every batch counts the same, whichever rank had it.",
+        )
