@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from ddplab import LaunchError, launch
 from ddplab.trace.events import DDP_CONSTRUCTION
 
+pytestmark = pytest.mark.lessons
+
 
 def weighing(value):
     layer = nn.Linear(1, 1, bias=False)

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ddplab import LaunchError, launch
 
+pytestmark = pytest.mark.lessons
+
 
 def shard(size=40, ranks=2, rank=0, epoch=0, **options):
     sampler = DistributedSampler(range(size), ranks, rank, **options)

@@ -17,6 +17,8 @@ from ddpgrade import check
 from ddplab import LaunchError, launch
 from tests.masters.lessons import answers_module
 
+pytestmark = pytest.mark.lessons
+
 answers = answers_module("04_training_step")
 
 

@@ -1,61 +1,116 @@
-"""Finding out whether the replicas are equal."""
+"""Keeping the replicas equal by averaging their gradients, and finding where they differ."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddpgrade.exercises.lesson02_wrapping.models import (
-    first_change,
-    small_network,
-    snapshot,
+from ddpgrade.exercises.lesson02_wrapping import models
+from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
+from ddpgrade.kit.crashes import Crash, raised
+from ddpgrade.kit.expect import close, expect, expect_type
+from ddpgrade.kit.words import brief, briefly, listed
+
+LOST_GRADIENT = Crash(
+    raised("NoneType", "Invalid function argument"),
+    "it uses None as a tensor.",
+    "A frozen parameter's .grad is None, and so is what all_reduce returns.",
+    show="all",
 )
-from ddpgrade.kit import Answer, Trial, Wrong, exercise, mine
-from ddpgrade.kit.crashes import LaunchError
-from ddpgrade.kit.expect import expect_type
-from ddpgrade.kit.words import brief, listed
-
-
-def _compare_each(answer: Answer, rounds: list[list[nn.Module]]) -> list[tuple[Any, str | None]]:
-    outcomes = []
-    for model in map(mine, rounds):
-        before = snapshot(model)
-        names = answer(model)
-        outcomes.append((names, first_change(before, snapshot(model))))
-    return outcomes
-
-
-_NOT_THE_MEAN = (
+INTEGER_MEAN = Crash(
+    raised("Long", "AVG"),
+    "it treats an integer buffer as floats.",
+    "BatchNorm counts its batches in an int64. A mean won't do for the floats either, since "
+    "it is rounded. Compare the copies themselves.",
+)
+NOT_THE_MEAN = (
     "If you compare with a sum or a mean, remember that it is rounded: it can differ from copies "
     "that are equal, and equal a copy that differs. Compare the copies themselves."
 )
-_LAST_BIT = "it misses a difference in the last bit."
 
 
-def _explain_compare(error: LaunchError) -> Wrong | None:
-    if not any(word in error.diagnosis.cause for word in ("Long", "AVG")):
-        return None
-    return Wrong(
-        "it treats an integer buffer as floats.",
-        *str(error).splitlines(),
-        "BatchNorm counts its batches in an int64. A mean won't do for the floats either, since "
-        "it is rounded. Compare the copies themselves.",
+def _call_on(answer: Answer, model: nn.Module) -> tuple[Any, str | None]:
+    """What the answer returns, and the name of a parameter or buffer that it changed."""
+    before = models.snapshot(model)
+    return answer(model), models.first_change(before, models.snapshot(model))
+
+
+def _average(answer: Answer, model: nn.Module, batch: Tensor) -> tuple[Any, ...]:
+    """The gradients before the answer, after it and under DDP, and any value that it changed."""
+    twin = DDP(copy.deepcopy(model))
+    for replica in (twin, model):
+        # Without a target of its own, BatchNorm would give every rank one gradient for its bias.
+        nn.functional.mse_loss(replica(batch), batch[:, :2] + dist.get_rank()).backward()
+    local = models.gradients(model)
+    _, changed = _call_on(answer, model)
+    return local, models.gradients(model), models.gradients(twin.module), changed
+
+
+@exercise(
+    hints=[
+        "After backward, each parameter p has its gradient in p.grad. Which collective leaves "
+        "the same combination of all ranks' tensors on every rank?",
+        "all_reduce works in place, and adds. A frozen parameter's .grad is None on every rank, "
+        "so every rank can skip it.",
+        "Loop over model.parameters(). Where there is a gradient, all_reduce it, and then divide "
+        "it by the world size in place, with /=.",
+    ],
+)
+def average_gradients(trial: Trial) -> None:
+    width = trial.randint(3, 6)
+    batches = PerRank(trial.randn(size, width) for size in trial.uneven_sizes(4))
+    run = trial.run(_average, models.small_network(trial, width), batches, crashes=[LOST_GRADIENT])
+    local, averaged, (by_ddp, *_), changed = zip(*run.results, strict=True)
+    for rank in trial.ranks:
+        seen = f"On rank {rank}, the value of {changed[rank]} is not what it was."
+        expect(not changed[rank], "it changes the model, and not just its gradients.", seen)
+        if odd := min(averaged[rank].keys() ^ by_ddp.keys(), default=None):
+            seen = f"On rank {rank}: {odd}. Under DDP, exactly the trained parameters have one."
+            expect(odd not in by_ddp, "it removes a gradient.", seen)
+            raise Wrong("it gives a frozen parameter a gradient.", seen)
+    wrong = [name for name in by_ddp if not all(close(own[name], by_ddp[name]) for own in averaged)]
+    if not wrong:
+        return
+    name, mean = wrong[0], by_ddp[wrong[0]].flatten()
+    before, after = (torch.stack([own[name].flatten() for own in by]) for by in (local, averaged))
+    worst = (after - mean).abs().amax(0).argmax()
+    seen = (
+        f"For one element of {name}, the ranks' gradients were "
+        f"{briefly(before[:, worst].tolist())}, and became {briefly(after[:, worst].tolist())}. "
+        f"DDP makes them all {brief(mean[worst].item())}."
     )
+    if len(wrong) < len(by_ddp):
+        raise Wrong("only some of the gradients are averaged.", seen, f"Wrong: {listed(wrong)}.")
+    if close(after, before):
+        raise Wrong("each rank keeps its own gradients.", seen, "Does the result reach p.grad?")
+    if not all(close(own, after[0]) for own in after):
+        raise Wrong("the ranks end with different gradients.", seen, "All need the same result.")
+    if close(after[0], mean * trial.world_size):
+        advice = "If you do divide, check that it changes p.grad and not a new tensor."
+        raise Wrong("the gradients are summed, not averaged.", seen, advice)
+    if any(close(after[0], own) for own in before):
+        raise Wrong("one rank's gradients replace the others'.", seen, "All the data must count.")
+    raise Wrong("the ranks agree, but not on the mean.", seen, "Does it hold for any world size?")
 
 
-def _shift(tensor: torch.Tensor) -> None:
-    tensor.add_(1)
+def _nudged(tensor: Tensor) -> Tensor:
+    """A copy that differs in the last bit of its last number."""
+    values = tensor.flatten().clone()
+    values[-1] = values[-1].nextafter(values[-1] + 1)
+    return values.view_as(tensor)
 
 
-def _swap(tensor: torch.Tensor) -> None:
-    tensor.copy_(tensor.flip(0))
+class Difference(NamedTuple):
+    """How one rank's replica is made to differ, and the mistake of an answer that misses it."""
 
-
-def _nudge(tensor: torch.Tensor) -> None:
-    last = tensor.view(-1)[-1:]
-    last.copy_(last.nextafter(last + 1))
+    rank: int
+    names: list[str]
+    mistake: str
+    change: Callable[[Tensor], Tensor] = lambda tensor: tensor + 1
 
 
 @exercise(
@@ -70,66 +125,64 @@ def _nudge(tensor: torch.Tensor) -> None:
     ],
 )
 def unequal_tensors(trial: Trial) -> None:
-    model, last = small_network(trial, trial.randint(3, 6)), trial.world_size - 1
-    # Which rank is the odd one, in which tensors and how; and the mistake, if that goes unseen.
-    cases: list[tuple[int, list[str], Callable[[torch.Tensor], None], str]] = [
-        (0, [], _shift, ""),
-        *((rank, ["0.weight"], _shift, "it misses a parameter.") for rank in range(last, -1, -1)),
-        (last, ["0.bias", "2.weight", "3.weight"], _shift, "it misses some of the tensors."),
-        (last, ["3.bias"], _shift, "it misses a frozen parameter."),
-        (last, ["2.running_var", "2.num_batches_tracked"], _shift, "it misses a buffer."),
-        (last, ["2.bias"], _swap, "it misses the same values in another order."),
-        (last, ["3.weight"], _nudge, _LAST_BIT),
+    model, last = models.small_network(trial, trial.randint(3, 6)), trial.world_size - 1
+    differences = [
+        Difference(0, [], ""),
+        *(Difference(rank, ["0.weight"], "it misses a parameter.") for rank in trial.ranks[::-1]),
+        Difference(last, ["0.bias", "2.weight", "3.weight"], "it misses some of the tensors."),
+        Difference(last, ["3.bias"], "it misses a frozen parameter."),
+        Difference(last, ["2.running_var", "2.num_batches_tracked"], "it misses a buffer."),
+        Difference(
+            last, ["2.bias"], "it misses the same values in another order.", lambda t: t.flip(0)
+        ),
+        Difference(last, ["3.weight"], "it misses a difference in the last bit.", _nudged),
     ]
-    rounds = []
-    for odd, names, change, _ in cases:
-        rounds.append([model] * trial.world_size)
-        rounds[-1][odd] = copy.deepcopy(model)
-        for name in names:
-            change(rounds[-1][odd].state_dict()[name])
-    # Each case gets a model of its own, so that an answer that spoils one spoils no other.
-    rounds = [[copy.deepcopy(replica) for replica in replicas] for replicas in rounds]
-    by_rank = trial.run(_compare_each, rounds, explain=_explain_compare).results
-    if last and all(
-        isinstance(names, list) and not names and not changed
-        for own in by_rank
-        for names, changed in own
-    ):
+    cases = []
+    for rank, names, _, change in differences:
+        # Each case gets models of its own, so that an answer that spoils one spoils no other.
+        replicas = PerRank(copy.deepcopy(model) for _ in trial.ranks)
+        for tensor in (replicas[rank].state_dict()[name] for name in names):
+            tensor.copy_(change(tensor))
+        cases.append((replicas,))
+    by_case = trial.run_each(_call_on, cases, crashes=[INTEGER_MEAN])
+    every = [outcome for by_rank in by_case for outcome in by_rank]
+    if last and all(isinstance(found, list) and not (found or changed) for found, changed in every):
         raise Wrong(
             "it never finds a difference.",
             f"Every rank returned [], even when rank {last} differed in 0.weight.",
             "Print what you compare. `[tensor] * n` is one tensor repeated in the list, so "
             "each rank's copy overwrites the one before.",
         )
-    by_case = zip(*by_rank, strict=True)
-    for (odd, names, _, if_unseen), outcomes in zip(cases, by_case, strict=True):
-        results, changed = zip(*outcomes, strict=True)
+    for difference, by_rank in zip(differences, by_case, strict=True):
+        results = [result for result, _ in by_rank]
         expect_type(results, list, "a list of names")
-        for rank, result in enumerate(results):
-            if not all(isinstance(name, str) for name in result):
-                raise Wrong("the list must hold names.", f"Rank {rank} returned {brief(result)}.")
-            if changed[rank]:
+        for rank, (result, changed) in enumerate(by_rank):
+            seen = f"Rank {rank} returned {brief(result)}."
+            expect(all(isinstance(name, str) for name in result), "the list must hold names.", seen)
+            if changed:
                 raise Wrong(
                     "it changes the model that it should only look at.",
-                    f"On rank {rank}, {changed[rank]} is not what it was. Collectives work in "
-                    "place, and a state dict's tensors are the model's own.",
+                    f"On rank {rank}, {changed} is not what it was. Collectives work in place, and "
+                    "a state dict's tensors are the model's own.",
                 )
-        _judge_names(results, names if last else [], odd, if_unseen)
+        _judge_names(results, difference)
 
 
-def _judge_names(results: tuple[list[str], ...], names: list[str], odd: int, unseen: str) -> None:
+def _judge_names(results: Sequence[list[str]], difference: Difference) -> None:
+    names = difference.names if len(results) > 1 else []
     wrong = [rank for rank, result in enumerate(results) if sorted(result) != sorted(names)]
     if not wrong:
         return
     result = results[wrong[0]]
-    truth = f"Rank {odd} differs in {listed(names)}" if names else "The replicas are equal"
+    truth = (
+        f"Rank {difference.rank} differs in {listed(names)}" if names else "The replicas are equal"
+    )
     seen = f"{truth}, and rank {wrong[0]} of {len(results)} returned {result}."
-    if unseen == _LAST_BIT and not any(set(own) - set(names) for own in results):
-        raise Wrong(unseen, seen, "The test must be exact, with no tolerance.", _NOT_THE_MEAN)
+    if difference.change is _nudged and all(set(own) <= set(names) for own in results):
+        advice = "The test must be exact, with no tolerance."
+        raise Wrong(difference.mistake, seen, advice, NOT_THE_MEAN)
     if len(wrong) < len(results):
         raise Wrong("only some ranks find the difference.", seen, "They must all learn of it.")
-    if set(result) == set(names):
-        raise Wrong("it lists a name more than once.", seen)
-    if set(result) - set(names):
-        raise Wrong("it reports tensors that are equal.", seen, _NOT_THE_MEAN)
-    raise Wrong(unseen, seen)
+    expect(set(result) != set(names), "it lists a name more than once.", seen)
+    expect(set(result) <= set(names), "it reports tensors that are equal.", seen, NOT_THE_MEAN)
+    raise Wrong(difference.mistake, seen)
