@@ -1,7 +1,7 @@
 """Comparisons of what the ranks returned with what they should have. `expect...` raises `Wrong`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from ddpgrade.kit.inputs import PerRank
 from ddpgrade.kit.verdict import Wrong
 from ddpgrade.kit.words import brief, listed
+
+Result = TypeVar("Result")
 
 _TYPE_NAMES = {int: "an int", Tensor: "a tensor"}
 _TYPE_ADVICE = "A one-element tensor gives up its number to .item()."
@@ -18,6 +20,16 @@ def expect(condition: object, mistake: str, *evidence: str) -> None:
     """Raise `Wrong(mistake, *evidence)` unless `condition` is true."""
     if not condition:
         raise Wrong(mistake, *evidence)
+
+
+def unless_wrong(results: Iterable[Result | Wrong]) -> list[Result]:
+    """The ranks' results. A probe may return a `Wrong` instead, and the first of them is raised."""
+    sound = []
+    for result in results:
+        if isinstance(result, Wrong):
+            raise result
+        sound.append(result)
+    return sound
 
 
 def expect_type(results: Iterable[Any], kind: type, name: str = "", advice: str = "") -> None:

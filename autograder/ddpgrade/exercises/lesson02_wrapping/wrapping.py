@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from ddpgrade.exercises.lesson02_wrapping import models
 from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, LaunchError, raised, refused
-from ddpgrade.kit.expect import close, expect, expect_type
+from ddpgrade.kit.expect import close, expect, expect_type, unless_wrong
 from ddpgrade.kit.words import brief, counted, listed
 from ddplab import Run
 from ddplab.gpus import simulated_gpu, where
@@ -173,7 +173,7 @@ def wrap_model(trial: Trial) -> None:
     for cluster in ({}, _gpu_cluster(trial)):  # on the CPU first
         gpus = cluster.get("simulated_gpus", 0)
         run = trial.run(_wrap, networks, batches, gpus, crashes=BAD_WRAPS, **cluster)
-        _judge_replicas(run.results, models.snapshot(networks[0]))
+        _judge_replicas(unless_wrong(run.results), models.snapshot(networks[0]))
     for rank, (replica, requests) in enumerate(zip(run.results, run.gpu_requests, strict=True)):
         given = f"{_on_cluster(run)}, rank {rank} was given cuda:{rank % gpus}"
         seen = f"{given}, and its model ended on {replica.place}."
@@ -187,10 +187,7 @@ def wrap_model(trial: Trial) -> None:
             )
 
 
-def _judge_replicas(replicas: list[Any], start: models.Tensors) -> None:
-    for replica in replicas:
-        if isinstance(replica, Wrong):
-            raise replica
+def _judge_replicas(replicas: list[Replica], start: models.Tensors) -> None:
     if name := models.first_change(start, replicas[0].state):
         raise Wrong("it changes the model's values.", f"Rank 0's {name} is not what it was.")
     for rank, replica in enumerate(replicas):
