@@ -15,6 +15,10 @@ import torch
 DDP = "torch.nn.parallel:DistributedDataParallel"
 LOADER_ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 NEW_PROCESS_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
+RENDEZVOUS = "torch.distributed.elastic.rendezvous.dynamic_rendezvous"
+SUBPROCESS_HANDLER = (
+    "torch.distributed.elastic.multiprocessing.subprocess_handler:SubprocessHandler"
+)
 CASTS = ("float", "double", "half", "bfloat16")
 
 # A signature is the parameters' names. A last "..." stands for any more, which a patch ignores.
@@ -67,6 +71,11 @@ SIGNATURES = {
         "backend_options, timeout, ..."
     ),
     "torch.distributed.rendezvous:_create_c10d_store": "hostname, port, ...",
+    # torchrun's agent.
+    f"{SUBPROCESS_HANDLER}._popen": "self, args, env",
+    f"{RENDEZVOUS}:_delay": "seconds",
+    f"{RENDEZVOUS}:_BackendRendezvousStateHolder.__init__": "self, backend, settings, cache_duration",
+    f"{RENDEZVOUS}:get_method_name": "depth",
     # Training.
     f"{DDP}.__init__": "self, module, device_ids, output_device, ...",
     f"{DDP}.forward": "self, *inputs, **kwargs",

@@ -68,9 +68,8 @@ def _run_agent(spec: AgentSpec) -> None:
         template.send((argv, env, out, err))
         return _Rank(template.recv())
 
-    elastic.replace_worker_start(start_rank)
-    elastic.poll_rendezvous_every(_POLL_SECONDS)
-    elastic.name_rendezvous_events_cheaply()
+    elastic.replace_rank_start(start_rank)
+    elastic.speed_up_rendezvous(_POLL_SECONDS)
     # torchrun looked for rendezvous plugins when the fork server imported it.
     rendezvous_handler_registry.register("loopback", plugins.loopback())
     torch.distributed.run.main(spec.arguments)
