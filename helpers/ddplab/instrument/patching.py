@@ -74,7 +74,9 @@ SIGNATURES = {
     # torchrun's agent.
     f"{SUBPROCESS_HANDLER}._popen": "self, args, env",
     f"{RENDEZVOUS}:_delay": "seconds",
-    f"{RENDEZVOUS}:_BackendRendezvousStateHolder.__init__": "self, backend, settings, cache_duration",
+    f"{RENDEZVOUS}:_BackendRendezvousStateHolder.__init__": (
+        "self, backend, settings, cache_duration"
+    ),
     f"{RENDEZVOUS}:get_method_name": "depth",
     # Training.
     f"{DDP}.__init__": "self, module, device_ids, output_device, ...",
