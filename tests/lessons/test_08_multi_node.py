@@ -20,6 +20,8 @@ from ddplab import LaunchError, launch
 from tests.cluster import reference
 from tests.masters.lessons import LESSONS, answers_module, leaked, master
 
+pytestmark = pytest.mark.lessons
+
 answers = answers_module("08_multi_node")
 
 SCRIPT = str(reference.LESSON / "train.py")
