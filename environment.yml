@@ -11,20 +11,30 @@ dependencies:
   - cloudpickle>=3.1
   - debugpy>=1.8
   - filelock>=3.13
+  - ipykernel>=6.5
+  - ipython>=8.10
   - jinja2>=3
+  - jupyter_client>=8
+  - jupyter_core>=5.1
+  - jupyter_server>=2.4
   - jupyterlab>=4.4
+  - jupyterlab_server>=2.27
   - markdown-it-py>=3
   - matplotlib-base>=3.9
+  - nbconvert>=7
+  - nbformat>=5.7
   - nbgrader>=0.9.5,<0.10
-  - nbval>=0.11
   - numpy>=2
   - packaging>=23
   - psutil>=6
   - pydantic>=2.9
   - pygments>=2.17
   - python-dateutil>=2.8
+  - pyzmq>=25
   - rich>=13
   - scikit-learn>=1.5
+  - sqlalchemy>=1.4
+  - traitlets>=5.4
   - typer>=0.15
   - pip
   - pip:
