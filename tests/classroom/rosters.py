@@ -1,4 +1,4 @@
-"""Classes for the tests of rosters, collecting and exports."""
+"""Rosters as Canvas and Moodle export them, and a released course to import them into."""
 
 import shutil
 import zipfile

@@ -134,6 +134,7 @@ def test_the_percent_file_may_not_sit_where_students_would_get_it(course):
         edit(course, course / "source" / LESSON / "lesson.py")
 
 
+@pytest.mark.slow
 def test_the_script_reports_a_mistake_without_a_traceback(course):
     command = [sys.executable, REPOSITORY / "tools" / "lesson.py", "refresh", "99_none"]
     done = subprocess.run(command, cwd=course, capture_output=True, text=True)

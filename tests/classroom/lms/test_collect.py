@@ -1,3 +1,4 @@
+import json
 import stat
 import zipfile
 from datetime import datetime
@@ -171,6 +172,24 @@ def test_no_later_download_loses_a_submission_or_the_instructors_mending(course)
     assert kept.read_text() == "mended"
 
 
+@pytest.mark.parametrize("damage", ["", "[]", '{"version": 1}', '{"version": 1, "digests": 7}'])
+def test_a_damaged_log_only_keeps_a_submission_twice(course, damage):
+    collect(course, {FIRST: "first"})
+    (course / "submitted/student01/.history" / LESSON / "collected.json").write_text(damage)
+    assert "student01: replaced" in collect(course, {FIRST: "first"}).stdout
+    assert "student01: unchanged" in collect(course, {FIRST: "first"}).stdout
+
+
+def test_a_log_from_a_newer_version_is_left_alone(course):
+    collect(course, {FIRST: "first"})
+    log = course / "submitted/student01/.history" / LESSON / "collected.json"
+    assert json.loads(log.read_text())["version"] == 1
+    log.write_text('{"version": 2}')
+    assert "from a newer ddpgrade" in collect(course, {FIRST: "second"}).stderr
+    assert handed_in(course, "student01") == {NOTEBOOK: "first"}
+    assert log.read_text() == '{"version": 2}'
+
+
 def test_canvas_late_mark_costs_nbgraders_penalty_until_canvas_lifts_it(course, tmp_path):
     with (course / "nbgrader_config.py").open("a") as config:
         config.write('c.LateSubmissionPlugin.penalty_method = "zero"\n')
@@ -185,6 +204,7 @@ def test_canvas_late_mark_costs_nbgraders_penalty_until_canvas_lifts_it(course, 
         assert exported(course)["student01", LESSON] == (score, "6.5", "graded")
 
 
+@pytest.mark.slow
 def test_work_from_an_lms_does_not_stop_the_exchanges_feedback(course, tmp_path):
     collect(course, {FIRST: (course / "notebooks" / LESSON / NOTEBOOK).read_bytes()})
     assert ddpgrade(course, "grade", LESSON).exit_code == 0
@@ -225,20 +245,27 @@ def test_a_time_that_would_need_a_guess_is_refused(text):
         parse_time(text, tz.UTC)
 
 
-def test_the_exchange_gives_the_latest_or_the_last_on_time_and_follows_no_link(course, tmp_path):
+def use_exchange(course, tmp_path):
     exchange = Exchange(course, tmp_path / "exchange")
     with (course / "nbgrader_config.py").open("a") as config:
         config.write(f"c.Exchange.root = {str(exchange.folder / 'shared')!r}\n")
-    assert "no exchange at" in ddpgrade(course, "collect", LESSON).stderr
-    exchange.run_class(LESSON, {"student01": RIGHT})
+    return exchange
+
+
+@pytest.mark.slow
+def test_the_exchange_gives_the_same_files_as_to_stock_nbgrader(course, tmp_path):
+    use_exchange(course, tmp_path).run_class(LESSON, {"student01": RIGHT})
     stock = handed_in(course, "student01")
     (course / "submitted").rename(course / "stock")
-    inbound = exchange.folder / "shared" / "ddplab" / "inbound"
 
     assert ddpgrade(course, "collect", LESSON).exit_code == 0
     assert handed_in(course, "student01") == stock
 
-    next(inbound.iterdir()).rename(tmp_path / "dated today")
+
+def test_the_exchange_gives_the_latest_or_the_last_on_time_and_follows_no_link(course, tmp_path):
+    inbound = use_exchange(course, tmp_path).folder / "shared" / "ddplab" / "inbound"
+    assert "no exchange at" in ddpgrade(course, "collect", LESSON).stderr
+    inbound.mkdir(parents=True)
     set_due_date(course)
     for student in ("Student01", "student02"):
         (inbound / f"{student}+{LESSON}+2026-03-01 00:00:00.0 UTC+x").mkdir()

@@ -9,7 +9,7 @@ from ddpgrade.classroom.course import CourseError
 from ddpgrade.classroom.lms.roster import read_roster
 from ddpgrade.classroom.lms.students import Student
 from tests.classroom.rosters import CANVAS, MOODLE, enrol, released_course, students
-from tests.classroom.tiny_course import hand_in
+from tests.classroom.tiny_course import LESSON, RIGHT, ddpgrade, exported, hand_in
 
 PLAIN = "id,first_name,last_name,email\n007,Stüdent,01,a@example.edu\nok,Student,02,\n"
 PEOPLE = [Student("007", "Stüdent", "01", "a@example.edu"), Student("ok", "Student", "02")]
@@ -116,6 +116,10 @@ def test_a_guessed_encoding_is_shown_and_can_be_overruled(tmp_path):
         ("student01,student02\n", "no header row"),
         (ROWS[0], "no students"),
         ("", "is empty"),
+        (PLAIN + "a" * 256 + ",,,\n", "is too long"),
+        (PLAIN.encode("utf-16")[:-1], "neither Unicode nor Windows-1252"),
+        (PLAIN.encode("utf-8-sig") + b"s3,Jos\xe9,,\n", "neither Unicode nor Windows-1252"),
+        ("id,name\n1,山田\u3000太郎\n".encode("shift-jis"), "--encoding"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
     ],
 )
@@ -151,6 +155,17 @@ def test_a_later_list_updates_and_removes_nothing_and_keeps_the_courses_spelling
         Student("early", email="c@example.edu"),
         Student("ok", "Student", "02", "b@example.edu"),
     ]
+
+
+def test_an_id_that_can_name_a_folder_is_imported_collected_and_graded(course, tmp_path):
+    odd = "é:\\<a>|" + "x" * 200
+    assert enrol(course, f"id\n{odd}\n").exit_code == 0
+    notebook = hand_in(course, "draft", RIGHT)
+    (tmp_path / "in").mkdir()
+    notebook.parents[1].rename(tmp_path / "in" / odd)
+    assert ddpgrade(course, "collect", LESSON, str(tmp_path / "in")).exit_code == 0
+    assert ddpgrade(course, "grade", LESSON).exit_code == 0
+    assert exported(course) == {(odd, LESSON): ("6.5", "6.5", "graded")}
 
 
 def test_a_dry_run_shows_the_class_and_imports_nobody(course):

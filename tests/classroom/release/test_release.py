@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ from nbgrader.api import Gradebook
 from nbgrader.preprocessors import SaveCells
 
 from tests.classroom.exchange import Exchange
+from tests.classroom.rosters import released_course
 from tests.classroom.tiny_course import (
     HIDDEN_VALUE,
     KEY,
@@ -14,13 +16,12 @@ from tests.classroom.tiny_course import (
     empty_course,
     save,
     snapshot,
-    tiny_course,
 )
 
 
 @pytest.fixture
-def course(tmp_path):
-    return tiny_course(tmp_path / "my course")
+def course(tmp_path, tmp_path_factory):
+    return released_course(tmp_path, tmp_path_factory)
 
 
 def recorded(course):
@@ -30,6 +31,10 @@ def recorded(course):
 
 
 def test_secrets_go_to_the_gradebook_and_not_to_students(course):
+    shutil.rmtree(course / "notebooks")
+    with Gradebook(f"sqlite:///{course / 'gradebook.db'}") as book:
+        book.remove_assignment(LESSON)
+
     assert ddpgrade(course, "release", f"source/{LESSON}/").exit_code == 0
 
     text = (course / "notebooks" / LESSON / f"{LESSON}.ipynb").read_text()
@@ -52,6 +57,7 @@ def test_a_release_mirrors_its_own_lesson_and_touches_no_other(course):
     (course / "source" / LESSON / "data" / "new.txt").write_text("new")
     (course / "notebooks" / LESSON / "gone").mkdir()
     (course / "notebooks" / LESSON / "gone" / "old.txt").write_text("old")
+    (course / "notebooks" / f".{LESSON}.killed.tmp").mkdir()
 
     ddpgrade(course, "release", LESSON)
 
@@ -60,7 +66,6 @@ def test_a_release_mirrors_its_own_lesson_and_touches_no_other(course):
 
 
 def test_a_refused_master_changes_neither_the_release_nor_the_gradebook(course):
-    ddpgrade(course, "release")
     before = snapshot(course / "notebooks"), recorded(course)
     save(course, MASTER.replace("points=3", "points=9").replace("### END HIDDEN TESTS", ""))
 

@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 
 from ddpgrade.classroom.course import Course
+from ddpgrade.classroom.sample import generate
 from ddpgrade.classroom.sample.generate import sample_class
 from ddpgrade.classroom.sample.notebook_accidents import ACCIDENTS
 from tests.classroom.rosters import released_course
@@ -14,7 +17,9 @@ def course(tmp_path, tmp_path_factory):
     return released_course(tmp_path, tmp_path_factory)
 
 
-def test_the_seed_decides_the_class(course, tmp_path):
+def test_the_seed_decides_the_class(course, tmp_path, monkeypatch):
+    # Nothing is graded here, and nbgrader takes seconds to create each gradebook.
+    monkeypatch.setattr(generate, "release", partial(generate.release, gradebook=False))
     classes = []
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
         made = sample_class(Course.open(course), LESSON, tmp_path / name, students=34, seed=seed)
