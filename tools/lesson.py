@@ -97,6 +97,7 @@ def refresh(lessons: Annotated[list[str] | None, typer.Argument()] = None) -> No
 
 
 def percent_file(course: Course, file: Path) -> Path:
+    """Return `file` if it is a .py file that won't be released to students."""
     if file.suffix != ".py":
         raise CourseError(f"The percent file's name must end in .py, unlike {file}.")
     if any(file.resolve().is_relative_to(course.folder(step)) for step in ("source", "release")):
@@ -125,7 +126,7 @@ def long_form(grade_id: str, points: float | None) -> dict[str, object]:
 
 
 def collapse(cell: NotebookNode) -> None:
-    """Shorten the two usual kinds of cell. Any other keeps nbgrader's metadata in full."""
+    """Turn an answer's or a test's nbgrader metadata into a short marker. Others keep theirs."""
     full = cell.metadata.get("nbgrader", {})
     grade_id, points = full.get("grade_id"), full.get("points")
     if full == long_form(grade_id, points):
@@ -135,6 +136,7 @@ def collapse(cell: NotebookNode) -> None:
 
 
 def expand(cell: NotebookNode) -> None:
+    """Turn a short marker, `solution=` or `test=`, into nbgrader's metadata."""
     metadata = cell.metadata
     for layout in ("lines_to_next_cell", "lines_to_end_of_cell_marker"):
         metadata.pop(layout, None)
@@ -154,7 +156,7 @@ def expand(cell: NotebookNode) -> None:
 
 
 def inherit(cells: list[NotebookNode], old_cells: list[NotebookNode]) -> None:
-    """Give each cell the id of its former self, and its outputs too if its text is the same."""
+    """Give each cell the id that it has in the old master, and its outputs if it is unedited."""
     unclaimed = [old for old in old_cells if "id" in old]
     names = [cell.metadata.get("nbgrader", {}).get("grade_id") for cell in cells]
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
@@ -186,7 +188,7 @@ def closest(source: str, cells: list[NotebookNode]) -> NotebookNode | None:
 
 
 def execute(master: Path, config: Config) -> NotebookNode:
-    """Run the master in a scratch copy of its folder, and keep only outputs that last."""
+    """Run the master in a scratch copy of its folder, and drop its live widgets."""
     notebook = read(master)
     with tempfile.TemporaryDirectory(prefix="ddplab-") as scratch:
         folder = shutil.copytree(master.parent, Path(scratch, master.parent.name))
@@ -221,7 +223,7 @@ def execute(master: Path, config: Config) -> NotebookNode:
 
 
 def join_neighbours(outputs: list[NotebookNode]) -> list[NotebookNode]:
-    """Printed text comes in arbitrary pieces. nbclient would join them across other outputs too."""
+    """Join adjacent pieces of printed text. nbclient would join them across other outputs too."""
     joined: list[NotebookNode] = []
     for output in outputs:
         if joined and output.output_type == "stream" and joined[-1].get("name") == output.name:

@@ -1,1 +1,1 @@
-"""Releasing, grading and exporting, over nbgrader's own converters and gradebook."""
+"""Running a class on nbgrader's converters and gradebook, with a folder for each stage."""

@@ -1,1 +1,1 @@
-"""Scores and grading records: writing them, and reading where each student stands."""
+"""The stored grades: nbgrader's gradebook, and the record that grading leaves in a notebook."""

@@ -1,4 +1,4 @@
-"""Where each student stands, from the gradebook and the folders. A score is current or absent."""
+"""Reading each student's result from the gradebook and the folders. No stale score is given."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -30,6 +30,8 @@ class ExerciseResult:
 
 @dataclass(frozen=True)
 class Result:
+    """One student's status and score in one lesson."""
+
     student: str
     lesson: str
     status: Literal["graded", "missing", "not graded"]
@@ -133,7 +135,7 @@ def _max_score(course: Course, book: Gradebook, lesson: str) -> float:
 def _current(
     course: Course, notebook: SubmittedNotebook, files: str | None
 ) -> tuple[GradingRecord, list[str]]:
-    """The record behind the gradebook's score and its cells' order, if that can be given out."""
+    """A notebook's grading record and its cells' ids. Raises `NotGraded` if it is out of date."""
     folder = course.folder("autograded", notebook.assignment.name, notebook.student.id)
     graded = read_json(folder / f"{notebook.name}.ipynb")
     record = record_in(graded)

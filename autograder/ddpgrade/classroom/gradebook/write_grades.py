@@ -1,4 +1,4 @@
-"""Writing to the gradebook. Every step may be repeated, and none touches a manual grade."""
+"""Writing scores to the gradebook. Every step may be repeated, and none touches a manual grade."""
 
 import contextlib
 import logging
@@ -19,6 +19,7 @@ from ddpgrade.classroom.gradebook.grading_record import failure_file, record_in,
 def enter_submission(
     course: Course, book: Gradebook, lesson: str, student: str, time: datetime | None
 ) -> None:
+    """Add the student and their submission to the gradebook, or update its timestamp."""
     try:
         book.find_student(student)
     except MissingEntry:
@@ -34,6 +35,7 @@ def enter_submission(
 def enter_scores(
     course: Course, book: Gradebook, lesson: str, student: str, name: str, notebook: NotebookNode
 ) -> None:
+    """Copy the scores from a graded notebook's record to the gradebook."""
     record = record_in(notebook)
     assert record is not None
     stored = book.find_submission_notebook(name, lesson, student)
@@ -62,13 +64,14 @@ def enter_late_penalty(course: Course, lesson: str, student: str, name: str) -> 
 
 
 def withdraw(course: Course, lesson: str, student: str) -> None:
-    """Take away an earlier grading's files, so that they can't pass for the next one's."""
+    """Delete the student's autograded/ and feedback/ folders, which are out of date."""
     for step in ("autograded", "feedback"):
         if (earlier := course.folder(step, lesson, student)).exists():
             rmtree(str(earlier))
 
 
 def enter_failure(course: Course, lesson: str, student: str, reason: str) -> None:
+    """Clear the submission's automatic scores, and store why it could not be graded."""
     withdraw(course, lesson, student)
     with course.gradebook() as book, contextlib.suppress(MissingEntry):
         for notebook in book.find_submission(lesson, student).notebooks:

@@ -1,1 +1,1 @@
-"""What comes from a learning management system: rosters, submissions and their times."""
+"""Rosters, submissions and exports: the files of a learning management system (LMS)."""

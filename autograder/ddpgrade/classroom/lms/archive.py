@@ -1,4 +1,4 @@
-"""The files in a zip or a folder, listed without trusting their names or sizes."""
+"""Reading the files of a zip or a folder, with limits on their paths, number and size."""
 
 import fnmatch
 import io
@@ -19,7 +19,7 @@ from ddpgrade.classroom.course import CourseError
 MAX_FILES = 1000  # In one submission.
 MAX_TOTAL_MB = 10_000  # In one zip or folder.
 _MAX_NAME_BYTES, _MAX_DEPTH = 255, 20
-_LITTER = ("__MACOSX", ".*", "Thumbs.db", "desktop.ini", "__pycache__", "*.pyc")
+_IGNORED = ("__MACOSX", ".*", "Thumbs.db", "desktop.ini", "__pycache__", "*.pyc")
 _UTF8_FLAG = 0x800
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError)
 
@@ -27,11 +27,13 @@ Files = dict[PurePosixPath, bytes]
 
 
 class Refused(CourseError):
-    """A submission that can't be taken. The text completes "refused: "."""
+    """A submission that can't be collected. The text says why, as the rest of a sentence."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A file in a zip or a folder, not yet read. `size` is only what the listing claims."""
+
     path: PurePosixPath
     size: int
     open: Callable[[], IO[bytes]] | None  # None for a link, a pipe or a device.
@@ -39,6 +41,7 @@ class Entry:
 
 @contextmanager
 def open_archive(source: Path) -> Iterator[list[Entry]]:
+    """List the files of a zip or a folder. They can be read until the block ends."""
     if source.is_dir():
         yield _within_total(source, folder_entries(source))
         return
@@ -59,8 +62,8 @@ def folder_entries(folder: Path) -> list[Entry]:
 
     entries = []
     for parent, folders, files in os.walk(folder, onerror=fail):
-        folders[:] = [name for name in folders if not _is_litter([name])]
-        for path in (Path(parent, name) for name in [*folders, *files] if not _is_litter([name])):
+        folders[:] = [name for name in folders if not _is_ignored([name])]
+        for path in (Path(parent, name) for name in [*folders, *files] if not _is_ignored([name])):
             status = path.lstat()
             if not stat.S_ISDIR(status.st_mode):
                 # A link would let a student hand in the master, or read it in their feedback.
@@ -71,7 +74,7 @@ def folder_entries(folder: Path) -> list[Entry]:
 
 
 def read_files(entries: Sequence[Entry], max_mb: float) -> Files:
-    """One student's files."""
+    """Read one student's files. Raises `Refused` at a link, a damaged file or a limit."""
     if len(entries) > MAX_FILES:
         raise Refused(f"it has {len(entries)} files, and the limit is {MAX_FILES}")
     files: Files = {}
@@ -113,7 +116,7 @@ def _zip_entries(archive: zipfile.ZipFile) -> list[Entry]:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or re.search(r"(^|/)[A-Za-z]:", name):
             raise Refused(f"the path {name!r} leads out of the zip")
-        if path.parts and not name.endswith("/") and not _is_litter(path.parts):
+        if path.parts and not name.endswith("/") and not _is_ignored(path.parts):
             # Python inflates the other methods without a bound on memory.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise Refused(f"{name!r} has an unusual compression. Unpack and zip it again")
@@ -124,7 +127,7 @@ def _zip_entries(archive: zipfile.ZipFile) -> list[Entry]:
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
-    """Many programs write UTF-8 names without saying so, and Python then reads code page 437."""
+    """A member's name, tried as UTF-8 first: many programs write that and set no flag for it."""
     if member.flag_bits & _UTF8_FLAG:
         return member.filename
     try:
@@ -139,8 +142,8 @@ def _open_plain(path: Path) -> IO[bytes]:
     return open(path, "rb", opener=lambda name, mode: os.open(name, mode | flags))
 
 
-def _is_litter(parts: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatch(part, pattern) for part in parts for pattern in _LITTER)
+def _is_ignored(parts: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatch(part, pattern) for part in parts for pattern in _IGNORED)
 
 
 def _within_total(source: Path, entries: list[Entry]) -> list[Entry]:

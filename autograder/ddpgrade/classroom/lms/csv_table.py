@@ -1,4 +1,4 @@
-"""A CSV file as people save it: any usual encoding and separator, with titles and gaps."""
+"""Reading a CSV file in any usual encoding and separator, with title rows and empty rows."""
 
 import csv
 import io
@@ -37,6 +37,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
+    """The header and the data rows of a CSV file, with notes for the instructor."""
+
     file: Path
     header: Row
     rows: list[Row]
@@ -61,11 +63,12 @@ class Table:
 
 
 def title_key(title: str) -> str:
-    """`SIS Login ID`, `sis_login_id` and `SisLoginId` are one title."""
+    """A column's title for comparing: `SIS Login ID` and `sis_login_id` give the same."""
     return re.sub(r"[\W_]", "", title).casefold()
 
 
 def refusal(file: Path, problems: list[str]) -> CourseError:
+    """The error that rejects a file, listing its first few problems."""
     more = [f"and {len(problems) - _MAX_SHOWN} more"] if len(problems) > _MAX_SHOWN else []
     lines = [f"Nothing was imported from {file}:", *problems[:_MAX_SHOWN], *more]
     return CourseError("\n  ".join(lines))
@@ -74,7 +77,7 @@ def refusal(file: Path, problems: list[str]) -> CourseError:
 def read_table(
     file: Path, keys: Collection[str], others: Collection[str], encoding: str | None = None
 ) -> Table:
-    """The rows under the header: the line with one of `keys` and the most known titles."""
+    """Read the file. Its header is the line with one of `keys` and most of `keys` and `others`."""
     text, notes = _decode(file, encoding)
     lines = io.StringIO(_INVISIBLE.sub("", text), newline=None).readlines()
     start, separator = _find_header(file, lines, keys, others)
@@ -134,6 +137,7 @@ def _decode(file: Path, encoding: str | None) -> tuple[str, list[str]]:
 def _find_header(
     file: Path, lines: list[str], keys: Collection[str], others: Collection[str]
 ) -> tuple[int, str]:
+    """The header's line number, from 0, and the separator."""
     wanted, known = set(map(title_key, keys)), set(map(title_key, [*keys, *others]))
     candidates = {}
     for index, line in enumerate(lines[:_MAX_TITLE_LINES]):

@@ -1,4 +1,4 @@
-"""Whose each file is: in Canvas's zip, Moodle's, or a folder by student."""
+"""Matching the files of a download to students: Canvas's zip, Moodle's, or a folder each."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -27,22 +27,26 @@ class Upload:
     student: str
     entries: list[Entry] = field(default_factory=list)
     time: datetime | None = None
-    late: bool | None = None  # Only Canvas says.
-    # Where students name the files, one called timestamp.txt proves nothing.
+    late: bool | None = None  # Canvas's LATE mark. None from any other source.
+    # False where students name the files, since they could upload a timestamp.txt.
     trust_timestamp_file: bool = False
-    fault: str | None = None
-    even_if_older: bool = False  # Wanted even in place of a later one.
+    fault: str | None = None  # Why its files can't be read.
+    even_if_older: bool = False  # Set by --before-due.
 
 
 @dataclass
 class Download:
+    """The submissions in a zip, a folder or the exchange, by student's id."""
+
     uploads: dict[str, Upload] = field(default_factory=dict)
-    unmatched: dict[str, str] = field(default_factory=dict)  # What belongs to nobody, and why.
+    unmatched: dict[str, str] = field(default_factory=dict)  # By sender, why they are left out.
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class _Owner:
+    """The students that a file's name fits, and the file's path within the submission."""
+
     sender: str  # As the download names them.
     students: list[Student]
     path: PurePosixPath
@@ -54,6 +58,7 @@ class _Owner:
 def match_files(
     entries: list[Entry], lesson: str, students: StudentIndex, times: Timestamps
 ) -> Download:
+    """Group the files by student. A sender who fits nobody, or several, is left unmatched."""
     download = Download(notes=list(times.notes))
     owners = [(entry, _owner(entry.path, lesson, students, times)) for entry in entries]
     # Unpacking a zip, or zipping a folder, adds a level that is nobody's.
@@ -81,8 +86,9 @@ def match_files(
 
 
 def _wrapped(owners: list[tuple[Entry, _Owner]], lesson: str, students: StudentIndex) -> bool:
+    """Whether all the files are in one top folder that is not a student's."""
     paths = [entry.path.parts for entry, _ in owners]
-    if len({parts[0] for parts in paths}) != 1 or not all(c.by_folder for _, c in owners):
+    if len({parts[0] for parts in paths}) != 1 or not all(o.by_folder for _, o in owners):
         return False
     return not students.by_id(paths[0][0]) and not any(p[1].startswith(lesson) for p in paths)
 
@@ -117,6 +123,6 @@ def _owner(path: PurePosixPath, lesson: str, students: StudentIndex, times: Time
 
 
 def _escapes(name: str) -> bool:
-    """A harmless name may stop being so once the LMS's prefix is off."""
+    """Whether a name, with the LMS's prefix removed, leads out of the student's folder."""
     path = PurePosixPath(name.replace("\\", "/"))
     return not path.parts or path.is_absolute() or ".." in path.parts or ":" in name[:2]

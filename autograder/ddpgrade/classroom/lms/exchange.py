@@ -1,4 +1,4 @@
-"""Each student's submission in nbgrader's exchange."""
+"""Finding each student's submission in nbgrader's exchange."""
 
 from datetime import datetime
 from pathlib import Path
@@ -15,7 +15,10 @@ from ddpgrade.classroom.lms.students import StudentIndex
 def read_exchange(
     course: Course, lesson: str, students: StudentIndex, prefer_by: datetime | None = None
 ) -> Download:
-    """nbgrader's own `collect` follows links and has no limits, so this reads the folders."""
+    """Each student's latest submission, or their last one by `prefer_by` if they have one.
+
+    nbgrader's own `collect` follows links and has no limits, so this reads the folders itself.
+    """
     if ExchangeFactory(config=course.config).collect is not default.ExchangeCollect:
         raise CourseError(f"This course has its own exchange. Run `nbgrader collect {lesson}`.")
     directory = course.directory()

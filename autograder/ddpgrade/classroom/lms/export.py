@@ -1,4 +1,4 @@
-"""Results as CSV: a row for each result, or a grid that Canvas or Moodle imports."""
+"""`ddpgrade export`: scores as a plain CSV file, or as one that Canvas or Moodle imports."""
 
 import csv
 import io
@@ -98,7 +98,7 @@ def _cautions(results: Sequence[Result], format: str, students: Sequence[Student
 
 
 def _require_replaceable(file: Path) -> None:
-    """`ddpgrade export gradebook.db` and `ddpgrade export roster.csv` are easy slips."""
+    """Refuse to overwrite a class list, or any file that is not a CSV, such as gradebook.db."""
     if not file.exists():
         return
     if file.is_dir() or file.suffix.lower() != ".csv":
@@ -116,6 +116,7 @@ def _require_replaceable(file: Path) -> None:
 
 
 def _grid(results: Sequence[Result]) -> tuple[dict[str, float], dict[str, dict[str, float | None]]]:
+    """Each lesson's maximum, and each student's score by lesson."""
     scores: dict[str, dict[str, float | None]] = {}
     for result in results:
         scores.setdefault(result.student, {})[result.lesson] = result.score
@@ -130,7 +131,7 @@ def _quoted(rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(cell: str) -> str:
-    """Quotes don't stop a spreadsheet from running a formula. An apostrophe does."""
+    """A text cell, behind an apostrophe if a spreadsheet would run it as a formula."""
     risky = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if risky else cell
 

@@ -21,6 +21,8 @@ _BLANKS = {"", "-", "--", "?", "n/a", "#n/a", "null", "none", "nan"}
 
 @dataclass(frozen=True)
 class Roster:
+    """A class list as it was read, with notes for the instructor on what was skipped."""
+
     file: Path
     id_column: str
     students: dict[int, Student]  # By row.
@@ -28,6 +30,7 @@ class Roster:
 
 
 def read_roster(file: Path, id_column: str | None = None, encoding: str | None = None) -> Roster:
+    """Read the file, or raise a `CourseError` that lists the rows that are unclear."""
     keys = (id_column,) if id_column else IDS
     table = read_table(file, keys, (*IDS, *_FIRST, *_LAST, *_FULL), encoding)
     canvas = is_canvas(table)
@@ -79,6 +82,7 @@ def is_canvas(table: Table) -> bool:
 
 
 def _canvas_student(row: Row, about_student: list[int | None], notes: list[str]) -> bool:
+    """Whether a row of Canvas's gradebook export is a real student's."""
     filled = [fold(cell) for cell in row.cells if cell]
     # Rows about the assignments, such as "Manual Posting", leave the students' columns empty.
     if "points possible" in filled or not any(row.get(column) for column in about_student):
@@ -91,7 +95,7 @@ def _canvas_student(row: Row, about_student: list[int | None], notes: list[str])
 
 
 def _split(name: str) -> tuple[str, str]:
-    """Without a comma there is no telling which words are the family name."""
+    """The given and family name of "Family, Given". Without a comma, all is the given name."""
     family, comma, given = name.rpartition(",")
     if not comma or re.fullmatch(r"(?i)\s*(jr|sr|ii|iii|iv)\.?", given):
         return name, ""
@@ -99,6 +103,7 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _fault(student: Student, title: str) -> str | None:
+    """What is wrong with a row, such as a missing id or shifted cells, or None."""
     if fold(student.id) in _BLANKS:
         who = repr(student.name) if student.name else "it"
         return f"{who} has no {title}. Fill that in, delete the row, or use --id-column"

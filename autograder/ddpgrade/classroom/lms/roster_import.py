@@ -12,6 +12,8 @@ from ddpgrade.classroom.lms.students import StudentIndex, enrolled
 
 @dataclass(frozen=True)
 class RosterChanges:
+    """The ids of the students, by what importing a roster did to them."""
+
     added: list[str]
     updated: list[str]
     unchanged: list[str]
@@ -44,7 +46,7 @@ def import_roster(course: Course, roster: Roster) -> RosterChanges:
         # One transaction, where nbgrader's own methods would commit each student.
         book.db.commit()
     listed = {*added, *updated, *unchanged}
-    return RosterChanges(added, updated, unchanged, [p.id for p in known.all if p.id not in listed])
+    return RosterChanges(added, updated, unchanged, [s.id for s in known.all if s.id not in listed])
 
 
 def _clashes(roster: Roster, known: StudentIndex) -> list[str]:

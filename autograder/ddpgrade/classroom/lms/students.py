@@ -1,4 +1,4 @@
-"""The students of a class, and finding one by what an LMS calls them."""
+"""The students of a class, and looking one up by id, email, Canvas ID or name."""
 
 import re
 import unicodedata
@@ -39,12 +39,13 @@ def enrolled(course: Course) -> list[Student]:
 
 
 def fold(text: str) -> str:
+    """The text in a form for comparing: without case, outer spaces or separate accents."""
     # macOS takes accents apart in file names.
     return unicodedata.normalize("NFC", text).strip().casefold()
 
 
 class StudentIndex:
-    """Each look-up gives all who match, so that the caller can tell nobody from several."""
+    """Students by id, email, Canvas ID and name. A look-up returns all who match."""
 
     def __init__(self, students: Iterable[Student]) -> None:
         self.all = list(students)
@@ -75,5 +76,5 @@ class StudentIndex:
 
 
 def _words(name: str) -> str:
-    """A site may put the family name first, and file names lose punctuation."""
+    """A name's words, sorted and without punctuation, since file names may reorder or drop it."""
     return " ".join(sorted(re.sub(r"[^\w\s]", "", fold(name).replace("_", " ")).split()))

@@ -74,6 +74,7 @@ def store_uploads(
 
 
 def _read(upload: Upload, lesson: str, max_mb: float) -> Files:
+    """The files to store for an upload, with the student's own zip unpacked."""
     if upload.fault:
         raise Refused(upload.fault)
     files = read_files(upload.entries, max_mb)
@@ -87,7 +88,7 @@ def _read(upload: Upload, lesson: str, max_mb: float) -> Files:
 
 
 def _lesson_folder(files: Files, lesson: str) -> Files:
-    """Some hand in the lesson's folder, or their whole course, in place of its files."""
+    """The files of the folder that holds the notebook. Some hand in their whole course."""
     notebooks = [path for path in files if path.suffix == ".ipynb"]
     homes = {path.parent for path in notebooks if path.name.startswith(lesson)}
     homes = homes or {path.parent for path in notebooks}
@@ -115,6 +116,7 @@ def _refuse(student: str, folder: Path, cause: str) -> Collected:
 def _store(
     upload: Upload, files: Files, time: datetime | None, due: datetime | None, folder: Path
 ) -> Collected:
+    """Write the files to `folder`, unless the same submission or a later one is there."""
     student, history = upload.student, folder.parent / ".history" / folder.name
     present = folder.exists() and not (folder / _REFUSAL).exists()
     try:
@@ -152,7 +154,7 @@ def _store(
 def _time_by_flag(
     late: bool | None, due: datetime | None, before: datetime | None, same: bool
 ) -> datetime | None:
-    """A time that makes nbgrader agree with Canvas on who is late, and claims no more."""
+    """A timestamp that makes nbgrader agree with Canvas's LATE mark, which has no time."""
     if late is None or due is None:
         return None
     if same and before and (before > due) == late:

@@ -1,4 +1,4 @@
-"""When each student submitted. An LMS's zip doesn't say, so this comes from a table."""
+"""Reading submission times from a CSV file, since an LMS's zip doesn't hold them."""
 
 import re
 import warnings
@@ -19,7 +19,7 @@ _WHEN = ("submitted_at", "Last modified (submission)", "timestamp", "submitted")
 
 @dataclass(frozen=True)
 class Timestamps:
-    """Timestamps are UTC without a zone, as nbgrader keeps them."""
+    """When each student submitted, in UTC without a zone, as nbgrader stores times."""
 
     by_student: dict[str, datetime] = field(default_factory=dict)
     # Moodle's worksheet also says whose the numbers in its zip are.
@@ -69,7 +69,7 @@ def read_timestamps(
 
 
 def parse_time(text: str, zone: tzinfo | None) -> datetime:
-    """Raises ValueError, with the rest of a sentence, wherever a guess could cost a penalty."""
+    """The time in UTC. If it is ambiguous, raises ValueError with the rest of a sentence."""
     text = re.sub(r"(?:UTC|GMT)(?=[-+]\d)", "", text)  # dateutil would flip the offset's sign.
     text = re.sub(r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1", text)  # Dots mean the day is first.
     # What is missing or ambiguous in the text shows as a difference between two readings.

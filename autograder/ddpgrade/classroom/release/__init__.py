@@ -1,1 +1,1 @@
-"""From the masters to the student versions."""
+"""Generating the student version of each lesson from its master."""

@@ -10,7 +10,7 @@ from ddpgrade.classroom.course import CourseError
 
 
 class _Causes(logging.Handler):
-    """A converter logs the real exception and then raises one that says only "see above"."""
+    """Keeps the exceptions that a converter logs. The one that it raises says only "see above"."""
 
     def __init__(self) -> None:
         super().__init__(logging.ERROR)
@@ -22,6 +22,7 @@ class _Causes(logging.Handler):
 
 
 def convert(converter: BaseConverter) -> None:
+    """Run the converter quietly. Raises `CourseError` with the first cause of a failure."""
     causes = _Causes()
     converter.log = logging.Logger("nbgrader")
     converter.log.addHandler(causes)

@@ -1,4 +1,4 @@
-"""From a master to the student's version, and to the gradebook."""
+"""`ddpgrade release`: write a lesson's student version, and put its tests in the gradebook."""
 
 import copy
 import tempfile
@@ -13,7 +13,7 @@ from ddplab.course.atomic import remove_drafts, replace_folder
 
 
 def student_files(course: Course, lesson: str) -> dict[Path, bytes]:
-    """What a release of the lesson would hold, by relative path. Changes nothing."""
+    """The files of the lesson's student version, by relative path. Nothing is changed."""
     return _generate(course, lesson, gradebook=False)
 
 

@@ -1,1 +1,1 @@
-"""The class report: what to revisit in the next lecture."""
+"""`ddpgrade report`: a page of the class's scores and most common mistakes."""

@@ -24,6 +24,8 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class ExerciseSummary:
+    """One exercise over the class: how many got all, some or none of its points."""
+
     id: str
     max_score: float
     mean: float
@@ -40,6 +42,8 @@ class ExerciseSummary:
 
 @dataclass(frozen=True)
 class LessonSummary:
+    """One lesson over the class. `scores` are those of the graded submissions."""
+
     lesson: str
     max_score: float
     scores: tuple[float, ...]

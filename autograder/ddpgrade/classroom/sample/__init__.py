@@ -1,1 +1,1 @@
-"""A made-up class, to try grading on."""
+"""`ddpgrade sample`: a made-up class to try grading on."""

@@ -51,6 +51,8 @@ c.Exchange.cache = os.path.join(_here, "exchange-cache")
 
 @dataclass(frozen=True)
 class Sampled:
+    """One made-up student, and what their notebook holds."""
+
     student: str
     kind: Kind
     solved: tuple[str, ...]  # The answer cells that hold the master's solution.
@@ -102,9 +104,9 @@ def _hand_in_all(
         raise CourseError(f"{lesson} has no answer cells, so there is nothing to hand in.")
     next_accident, made = itertools.cycle(accidents), []
     for number, kind in zip(range(1, students + 1), itertools.cycle(_MIX)):
-        student, dice = f"student{number:02}", random.Random(f"{seed} {number}")
+        student, rng = f"student{number:02}", random.Random(f"{seed} {number}")
         kind = "right" if kind == "accident" and not accidents else kind
-        answers = _answers(kind, solutions, dice)
+        answers = _answers(kind, solutions, rng)
 
         folder = sample.folder("submitted", lesson, student)
         shutil.copytree(sample.folder("release", lesson), folder)
@@ -117,7 +119,7 @@ def _hand_in_all(
 
         accident = next(next_accident) if kind == "accident" else None
         if accident:
-            ACCIDENTS[accident](file, dice)
+            ACCIDENTS[accident](file, rng)
         solved = tuple(name for name in solutions if answers.get(name) == solutions[name])
         made.append(Sampled(student, kind, solved, accident))
     return made
@@ -127,20 +129,20 @@ def _answer_cells(notebook: NotebookNode) -> dict[str, NotebookNode]:
     return {cell.metadata.nbgrader.grade_id: cell for cell in notebook.cells if is_solution(cell)}
 
 
-def _answers(kind: Kind, solutions: dict[str, str], dice: random.Random) -> dict[str, str]:
+def _answers(kind: Kind, solutions: dict[str, str], rng: random.Random) -> dict[str, str]:
     if kind == "untouched":
         return {}
     if kind != "half right":
         return solutions
-    solved = dice.sample(list(solutions), len(solutions) // 2)
+    solved = rng.sample(list(solutions), len(solutions) // 2)
     attempts = {
-        name: source if name in solved else _forget_a_call(source, dice)
+        name: source if name in solved else _forget_a_call(source, rng)
         for name, source in solutions.items()
     }
     return {name: source for name, source in attempts.items() if source}
 
 
-def _forget_a_call(solution: str, dice: random.Random) -> str | None:
+def _forget_a_call(solution: str, rng: random.Random) -> str | None:
     """The solution without one line like `dist.all_reduce(total)`, if it has any."""
     try:
         nodes = list(ast.walk(ast.parse(solution)))
@@ -149,6 +151,6 @@ def _forget_a_call(solution: str, dice: random.Random) -> str | None:
     calls = [n for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)]
     if not calls:
         return None
-    call, lines = dice.choice(calls), solution.split("\n")
+    call, lines = rng.choice(calls), solution.split("\n")
     lines[call.lineno - 1 : call.end_lineno] = [lines[call.lineno - 1][: call.col_offset] + "pass"]
     return "\n".join(lines)
