@@ -22,20 +22,23 @@ pytestmark = pytest.mark.lessons
 answers = answers_module("04_training_step")
 
 
-def gradient_and_one_process(layer, reduce):
-    torch.manual_seed(0)
-    inputs = torch.randn(12, 4)
-    alone = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 1))
-    model = DDP(copy.deepcopy(alone))
-    torch.manual_seed(1)
-    reduce(alone(inputs).square()).backward()
-    torch.manual_seed(1)
-    reduce(model(inputs.chunk(dist.get_world_size())[dist.get_rank()]).square()).backward()
-    return model.module[0].weight.grad, alone[0].weight.grad
+def gradient_and_one_process(layer, reduce, world_size=2):
+    def on_rank():  # nested, so that the ranks needn't import this module
+        torch.manual_seed(0)
+        inputs = torch.randn(12, 4)
+        alone = nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 1))
+        model = DDP(copy.deepcopy(alone))
+        torch.manual_seed(1)
+        reduce(alone(inputs).square()).backward()
+        torch.manual_seed(1)
+        reduce(model(inputs.chunk(dist.get_world_size())[dist.get_rank()]).square()).backward()
+        return model.module[0].weight.grad, alone[0].weight.grad
+
+    return launch(on_rank, world_size=world_size).results
 
 
 def test_a_summed_loss_gives_one_processs_gradient_over_the_world_size():
-    for got, alone in launch(gradient_and_one_process, nn.Tanh(), torch.sum, world_size=3).results:
+    for got, alone in gradient_and_one_process(nn.Tanh(), torch.sum, world_size=3):
         torch.testing.assert_close(got, alone / 3)
 
 
@@ -43,7 +46,7 @@ def test_a_summed_loss_gives_one_processs_gradient_over_the_world_size():
     ("layer", "equal"), [(nn.Tanh(), True), (nn.BatchNorm1d(4), False), (nn.Dropout(), False)]
 )
 def test_batch_norm_and_dropout_break_the_equality(layer, equal):
-    got, alone = launch(gradient_and_one_process, layer, torch.mean).results[0]
+    got, alone = gradient_and_one_process(layer, torch.mean)[0]
     assert torch.allclose(got, alone, atol=1e-5) == equal
 
 

@@ -1,32 +1,24 @@
-"""Metrics in dicts whose order differs from rank to rank."""
-
-from typing import Any
+"""Averaging metrics, in dicts whose order differs from rank to rank."""
 
 import torch
 
-from ddpgrade.kit import Answer, Trial, Wrong, exercise, mine
-from ddpgrade.kit.expect import close, expect_type
+from ddpgrade.kit import PerRank, Trial, Wrong, exercise
+from ddpgrade.kit.expect import close, expect, expect_type
 from ddpgrade.kit.words import brief, briefly
 
 Metrics = dict[str, float]
 
+FEW = ["loss", "accuracy", "top_5", "grad_norm"]
 # Forked ranks share a hash seed, so a set of a few names has one order on all of them, as it
 # would not under torchrun. With this many, names collide and the order of insertion shows.
-_MANY = 200
+MANY = [f"recall_{label}" for label in range(200)]
 
 
-def _average_each(answer: Answer, cases: list[list[Metrics]]) -> list[Any]:
-    return [answer(dict(mine(by_rank))) for by_rank in cases]
-
-
-def _case(trial: Trial, names: list[str]) -> list[Metrics]:
-    """Each rank starts its dict at another name, and odd ranks go backwards."""
-    by_rank = []
-    for rank in range(trial.world_size):
-        order = names[rank // 2 :] + names[: rank // 2]
-        values = torch.rand(len(names), generator=trial.generator).tolist()
-        by_rank.append(dict(zip(order[:: -1 if rank % 2 else 1], values, strict=True)))
-    return by_rank
+def _metrics(trial: Trial, names: list[str], rank: int) -> Metrics:
+    """Each pair of ranks starts its dict at another name, and odd ranks go backwards."""
+    order = names[rank // 2 :] + names[: rank // 2]
+    values = torch.rand(len(names), generator=trial.generator).tolist()
+    return dict(zip(reversed(order) if rank % 2 else order, values, strict=True))
 
 
 @exercise(
@@ -40,54 +32,39 @@ def _case(trial: Trial, names: list[str]) -> list[Metrics]:
     ],
 )
 def average_metrics(trial: Trial) -> None:
-    few = ["loss", "accuracy", "top_5", "grad_norm"]
-    many = [f"recall_{label}" for label in range(_MANY)]
-    cases = [_case(trial, few), _case(trial, many)]
-    by_rank = trial.run(_average_each, cases).results
-    for given, results in zip(cases, zip(*by_rank, strict=True), strict=True):
-        expect_type(results, dict, "a dict")
-        for rank, result in enumerate(results):
-            if result.keys() != given[rank].keys():
-                raise Wrong(
-                    "the names have changed.",
-                    f"Rank {rank} was given {brief(list(given[rank]))} and returned "
-                    f"{brief(list(result))}.",
-                )
+    cases = [(PerRank(_metrics(trial, names, r) for r in trial.ranks),) for names in (FEW, MANY)]
+    for (given,), results in zip(cases, trial.call_each(cases), strict=True):
+        expect_type(results, dict)
+        for rank, (own, result) in enumerate(zip(given, results, strict=True)):
+            seen = f"Rank {rank} was given {brief(list(own))} and returned {brief(list(result))}."
+            expect(result.keys() == own.keys(), "the names have changed.", seen)
             if others := [value for value in result.values() if not isinstance(value, float)]:
                 raise Wrong("the values must be floats.", f"Rank {rank} has {brief(others[0])}.")
         for rank, result in enumerate(results):
-            for name in given[rank]:
-                _judge_mean(given, rank, name, result)
+            _judge_means(given, rank, result)
 
 
-def _judge_mean(given: list[Metrics], rank: int, name: str, result: Metrics) -> None:
-    values = [metrics[name] for metrics in given]
-    mean, got = sum(values) / len(values), result[name]
-    if close(got, mean):
-        return
-    seen = (
-        f"The ranks' values of {name!r} are {briefly(values)}, with mean {brief(mean)}. "
-        f"Rank {rank} returned {brief(got)}."
-    )
-    if close(got, values[rank]):
-        raise Wrong("a rank keeps its own values.", seen, "Does it read what the collective wrote?")
-    if close(got, sum(values)):
-        raise Wrong("it returns sums, not means.", seen)
-    position = list(given[rank]).index(name)
-    partners = [list(metrics)[position] for metrics in given]
-    by_position = sum(metrics[key] for metrics, key in zip(given, partners, strict=True))
-    if close(got, by_position / len(given)) or close(got, by_position):
-        raise Wrong(
-            "different metrics are added together.",
-            seen,
-            f"That comes from {briefly(partners)}: what each rank has in place {position + 1} of "
-            "its dict.",
+def _judge_means(given: list[Metrics], rank: int, result: Metrics) -> None:
+    for position, name in enumerate(given[rank]):
+        values = [metrics[name] for metrics in given]
+        mean, got = sum(values) / len(values), result[name]
+        if close(got, mean):
+            continue
+        seen = (
+            f"The ranks' values of {name!r} are {briefly(values)}, with mean {brief(mean)}. "
+            f"Rank {rank} returned {brief(got)}."
         )
-    total = sum(sum(metrics.values()) for metrics in given) / len(given)
-    if close(sum(result.values()), total):
-        raise Wrong(
-            "values end up under the wrong names.",
-            seen,
-            "Pack and unpack in one order, the same on every rank. A set has no such order.",
-        )
-    raise Wrong("the result is not the mean over the ranks.", seen)
+        advice = "Does it read what the collective wrote?"
+        expect(not close(got, values[rank]), "a rank keeps its own values.", seen, advice)
+        expect(not close(got, sum(values)), "it returns sums, not means.", seen)
+        partners, mixed = zip(*(list(metrics.items())[position] for metrics in given), strict=True)
+        if close(got, sum(mixed) / len(given)) or close(got, sum(mixed)):
+            place = f"what each rank has in place {position + 1} of its dict"
+            source = f"That comes from {briefly(partners)}: {place}."
+            raise Wrong("different metrics are added together.", seen, source)
+        if close(sum(result.values()), sum(sum(own.values()) for own in given) / len(given)):
+            advice = (
+                "Pack and unpack in one order, the same on every rank. A set has no such order."
+            )
+            raise Wrong("values end up under the wrong names.", seen, advice)
+        raise Wrong("the result is not the mean over the ranks.", seen)
