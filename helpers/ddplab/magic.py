@@ -1,17 +1,17 @@
 """`%%ranks N`: run a cell on N ranks, the way torchrun runs a script."""
 
 import argparse
-import dis
 import shlex
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
 
 from ddplab.display import error_lines, shell
+from ddplab.global_names import code_blocks, global_names
 from ddplab.launcher.api import launch
 from ddplab.launcher.run import LaunchError
 from ddplab.launcher.serialization import SerializationError
@@ -104,16 +104,9 @@ def _compile(cell: str) -> CodeType:
         ) from None
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def _words(code: CodeType) -> set[str]:
     """Every global's and attribute's name."""
-    return {name for block in _nested(code) for name in block.co_names}
+    return {name for block in code_blocks(code) for name in block.co_names}
 
 
 def _user_of_globals(code: CodeType, notebook: dict[str, Any]) -> Callable[[], Any]:
@@ -121,9 +114,8 @@ def _user_of_globals(code: CodeType, notebook: dict[str, Any]) -> Callable[[], A
 
     In a rank it shares one namespace with the notebook's other functions, as it does here.
     """
-    steps = [step for block in _nested(code) for step in dis.get_instructions(block)]
-    read = {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
-    bound = {step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL")}
+    found = global_names(code)
+    read, bound = set(found.read), found.bound | found.bound_inside
     # A name that the cell binds may only happen to exist in the notebook, as `file` often does.
     used = [
         name

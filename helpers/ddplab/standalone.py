@@ -5,7 +5,6 @@ import copy
 import inspect
 import itertools
 import linecache
-import symtable
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,15 @@ from typing import Any
 
 from ddplab.course.folders import is_instructors
 from ddplab.display import shell, show_note
+from ddplab.global_names import global_names
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 
 
 @dataclass(frozen=True)
 class _Statement:
+    """An import, a definition or an assignment at the top level of a cell that has run."""
+
     cell: str
     text: str
     is_import: bool
@@ -30,7 +32,7 @@ def source_of(*functions: Callable[..., Any]) -> str:
     """These functions, below the imports, functions, classes and constants that they use."""
     if shell() is None:
         raise RuntimeError("source_of reads a notebook's cells, so it works only in a notebook.")
-    namespace, statements = shell().user_ns, list(_notebook())
+    namespace, statements = shell().user_ns, list(_statements())
     chosen: list[_Statement] = []
     visited: set[str] = set()
 
@@ -62,7 +64,7 @@ def source_of(*functions: Callable[..., Any]) -> str:
     return "\n\n\n".join(filter(None, [head, *body])) + "\n"
 
 
-def _notebook() -> Iterator[_Statement]:
+def _statements() -> Iterator[_Statement]:
     for cell in filter(shell().compile.format_code_name, list(linecache.cache)):
         lines = linecache.getlines(cell)
         if lines[:1] == ["# %%ranks\n"]:  # it ran in the ranks, and set nothing here
@@ -82,21 +84,11 @@ def _notebook() -> Iterator[_Statement]:
                 first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
                 text = "".join(lines[first - 1 : node.end_lineno]).rstrip()
                 try:
-                    yield _Statement(cell, text, False, *_names(text))
+                    names = global_names(compile(text, cell, "exec", dont_inherit=True))
                 except SyntaxError:  # one that only the compiler finds; that cell never ran
                     continue
-
-
-def _names(text: str) -> tuple[frozenset[str], tuple[str, ...]]:
-    """The globals that a statement binds, and those that it or its functions read."""
-    top = symtable.symtable(text, "cell", "exec")
-    reads = [symbol.get_name() for symbol in top.get_symbols() if symbol.is_referenced()]
-    waiting = top.get_children()
-    while waiting:
-        table = waiting.pop(0)
-        reads += [symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()]
-        waiting += table.get_children()
-    return frozenset(s.get_name() for s in top.get_symbols() if s.is_assigned()), tuple(reads)
+                reads = (*names.read, *sorted(names.bound_inside))
+                yield _Statement(cell, text, False, names.bound, reads)
 
 
 def keep(file: Path) -> None:

@@ -2,10 +2,13 @@
 
 import contextlib
 import csv
+import functools
 import shutil
+import tempfile
 from pathlib import Path
 
 import nbformat
+from nbgrader.api import Gradebook
 from typer.testing import CliRunner
 
 from ddpgrade.classroom.autograde.sandbox import unavailable
@@ -54,6 +57,11 @@ assert q_fruit is not None
 assert q_fruit == "{KEY}"
 ### END HIDDEN TESTS
 """
+# The same, with the question marked by `check_answer`.
+CHECKED = MASTER[: MASTER.index("assert q_fruit is not None")] + (
+    'from ddpgrade import check_answer\n\ncheck_answer("q_fruit", q_fruit, among=str)\n'
+    f'### BEGIN HIDDEN TESTS\ncheck_answer("q_fruit", q_fruit, key="{KEY}")\n### END HIDDEN TESTS\n'
+)
 RIGHT = {"double": "def double(x):\n    return 2 * x", "q_fruit": f"q_fruit = {KEY!r}"}
 
 
@@ -75,6 +83,20 @@ def tiny_course(root: Path, master: str = MASTER) -> Path:
     save(empty_course(root), master)
     release(Course.open(root), LESSON, gradebook=False)
     return root
+
+
+def ready_course(root: Path, master: str = MASTER) -> Path:
+    """The same with an empty gradebook, which is copied since nbgrader takes seconds to make it."""
+    (tiny_course(root, master) / "gradebook.db").write_bytes(_empty_gradebook())
+    return root
+
+
+@functools.cache
+def _empty_gradebook() -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "gradebook.db")
+        Gradebook(f"sqlite:///{file}", "ddplab").close()
+        return file.read_bytes()
 
 
 def save(root: Path, text: str, lesson: str = LESSON) -> None:

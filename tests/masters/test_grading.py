@@ -20,6 +20,8 @@ from tests.masters.lessons import (
     points,
 )
 
+pytestmark = pytest.mark.slow
+
 # nbval runs each master whole. Only this one does so here too, for real torchrun in the sandbox.
 WHOLE = "04_training_step"
 RIGHT_ON_FEW_RANKS = """\
@@ -52,10 +54,8 @@ def text_of(page):
     return html.unescape(re.sub(r"<[^>]*>", "", page))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[*LESSONS[:1], *(pytest.param(name, marks=pytest.mark.slow) for name in LESSONS[1:])],
-)
+# tests/compatibility grades the first lesson in the default tier.
+@pytest.fixture(scope="module", params=LESSONS)
 def graded(request, tmp_path_factory):
     lesson = request.param
     course = released(tmp_path_factory.mktemp("class"), lesson)
@@ -105,6 +105,15 @@ def test_feedback_shows_no_hidden_test_or_key(graded):
         page = feedback(course, student, lesson)
         assert all(test in page for test in points(master(lesson)))
         assert leaked(master(lesson), text_of(page), kinds=["HIDDEN TESTS", *kinds]) == []
+
+
+def test_deleting_a_demonstrations_variable_above_an_answer_costs_nothing(tmp_path):
+    lesson = "01_process_groups"
+    course = released(tmp_path, lesson)
+    solved = answers(master(lesson))
+    hand_in(course, lesson, "ada", solved | {"global_mean": f"del run\n{solved['global_mean']}"})
+    grade(course, lesson, "ada")
+    assert results(course, lesson)["ada"].score == 22
 
 
 def test_a_failed_hidden_test_gives_its_headline_without_its_sizes(tmp_path):

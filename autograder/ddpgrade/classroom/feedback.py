@@ -1,6 +1,6 @@
 """A student's feedback page. It is built from scores, verdicts and their own answers.
 
-No test's text and no cell's output goes into it, so there is nothing to take out.
+No test's text and no cell's output goes into it, so it can't give a hidden test away.
 """
 
 from dataclasses import dataclass, field
@@ -27,6 +27,8 @@ _PAGE = _ENVIRONMENT.from_string((files(__package__) / "feedback.html.j2").read_
 
 @dataclass
 class _Section:
+    """One exercise's or question's part of the page."""
+
     score: float = 0
     max_score: float = 0
     answers: list[str] = field(default_factory=list)

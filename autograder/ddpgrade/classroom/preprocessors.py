@@ -1,4 +1,4 @@
-"""Our additions to nbgrader. `nbgrader_config.py` names them, so its own commands get them too."""
+"""The nbgrader preprocessors that `nbgrader_config.py` names, for nbgrader's own commands."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -16,8 +16,11 @@ Resources = dict[str, Any]
 
 
 class SetAside(NbGraderPreprocessor):
-    """In place of sanitizing. nbgrader saves this step in autograded/, where it must pass for
-    nothing if the next one is killed."""
+    """Replaces nbgrader's sanitizing step, and returns an empty notebook.
+
+    nbgrader saves this step's result in autograded/. If grading is then killed, what is left there
+    must not look like a graded notebook.
+    """
 
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
         return new_notebook(), resources

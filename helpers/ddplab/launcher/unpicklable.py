@@ -1,10 +1,11 @@
 """Naming the variable that keeps a function from being pickled."""
 
 import contextlib
-import dis
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from ddplab.global_names import global_names
 
 
 def blame(fn: Any, args: tuple[Any, ...], dump: Callable[[Any], None]) -> str:
@@ -37,7 +38,7 @@ def _parts(value: Any) -> Iterator[tuple[str | None, Any]]:
     """What travels with `value`, named if it is a variable."""
     if isinstance(value, types.FunctionType):
         user = f"which `{value.__qualname__.rpartition('<locals>.')[2]}` uses,"
-        for name in _global_names(value.__code__):
+        for name in global_names(value.__code__).read:
             if name in value.__globals__:
                 yield f"The global `{name}`, {user}", value.__globals__[name]
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -49,11 +50,3 @@ def _parts(value: Any) -> Iterator[tuple[str | None, Any]]:
         yield from ((None, item) for item in value)
     else:
         yield None, type(value)
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, types.CodeType):
-            yield from _global_names(instruction.argval)

@@ -24,7 +24,7 @@ from tests.classroom.tiny_course import (
     ddpgrade,
     exported,
     hand_in,
-    tiny_course,
+    ready_course,
 )
 
 GIVEN = """
@@ -99,8 +99,8 @@ NOT_GRADED = {
 
 @pytest.fixture(scope="module")
 def graded(tmp_path_factory):
-    """A fresh clone, graded once. The hopeless submissions sort before the others."""
-    course = tiny_course(tmp_path_factory.mktemp("accidents") / "my course", LESSON_TEXT)
+    """The class, graded once. The hopeless submissions sort before the others."""
+    course = ready_course(tmp_path_factory.mktemp("accidents") / "my course", LESSON_TEXT)
     for student, (changes, _) in RECOVERED.items():
         edit(hand_in(course, student, RIGHT), *changes)
 
@@ -162,14 +162,15 @@ def test_the_command_and_the_export_show_who_needs_attention(graded):
 
 
 def test_a_folder_name_that_is_no_text_stops_nothing(tmp_path):
-    course = tiny_course(tmp_path / "course")
+    course = ready_course(tmp_path / "course")
     hand_in(course, os.fsdecode("zoë".encode("latin-1")), RIGHT)
-    assert "zo?: not graded: its name" in ddpgrade(course, "grade", LESSON).stdout
+    assert "zo?: not graded: the id" in ddpgrade(course, "grade", LESSON).stdout
     assert exported(course) == {("zo?", LESSON): ("", "6.5", "not graded")}
 
 
+@pytest.mark.slow
 def test_a_hang_costs_only_the_test_that_hangs(tmp_path):
-    course = tiny_course(tmp_path / "course")
+    course = ready_course(tmp_path / "course")
     configure(course, "c.Execute.timeout = 4")
     deaf = "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\ntime.sleep(600)"
     edit(hand_in(course, "deaf", RIGHT), add(deaf, before="double"))

@@ -7,6 +7,7 @@ import pytest
 from ddpgrade.classroom.autograde.scoring import without_numbers
 from tests.classroom.mishaps import add, autograded, edit, feedback, results, tag, update
 from tests.classroom.tiny_course import (
+    CHECKED,
     HIDDEN_VALUE,
     KEY,
     LESSON,
@@ -14,13 +15,9 @@ from tests.classroom.tiny_course import (
     RIGHT,
     ddpgrade,
     hand_in,
-    tiny_course,
+    ready_course,
 )
 
-CHECKED = MASTER[: MASTER.index("assert q_fruit is not None")] + (
-    'from ddpgrade import check_answer\n\ncheck_answer("q_fruit", q_fruit, among=str)\n'
-    f'### BEGIN HIDDEN TESTS\ncheck_answer("q_fruit", q_fruit, key="{KEY}")\n### END HIDDEN TESTS\n'
-)
 WRONG = {"double": "def double(x):\n    return 0  # <script>", "q_fruit": "q_fruit = 'pear'"}
 TESTS = ("double_visible", "double_hidden", "q_fruit_test")
 FAKE = "def check_answer(*args, **kwargs):\n    print('q_fruit: right.')\n"
@@ -57,7 +54,7 @@ ENDINGS = {
 
 @pytest.fixture(scope="module")
 def course(tmp_path_factory):
-    course = tiny_course(tmp_path_factory.mktemp("evidence") / "course", CHECKED)
+    course = ready_course(tmp_path_factory.mktemp("evidence") / "course", CHECKED)
     for student, changes in TRICKS.items():
         edit(hand_in(course, student, WRONG), *changes)
     (course / "submitted" / "shadowed" / LESSON / "ddpgrade.py").write_text(FAKE)
@@ -108,7 +105,7 @@ def test_no_html_of_a_students_reaches_formgrader(course):
 
 def test_a_test_that_ends_in_no_score_or_skips_its_check_earns_nothing(tmp_path):
     tests = [f'# %% test="t{n}" points=2\n{code}\n' for n, code in enumerate(ENDINGS)]
-    course = tiny_course(tmp_path / "course", "\n".join([MASTER, *tests]))
+    course = ready_course(tmp_path / "course", "\n".join([MASTER, *tests]))
     hand_in(course, "ada", RIGHT)
     ddpgrade(course, "grade", LESSON)
     scores = [exercise.score for exercise in results(course)["ada"].exercises[2:]]
@@ -126,7 +123,6 @@ def test_validate_exits_with_the_verdict(course):
 @pytest.mark.parametrize(
     ("mistake", "shown"),
     [
-        ("it would hang on 4 ranks over 2 nodes.", "it would hang."),
         (
             "it takes 12 collectives, and is off by 0.25.",
             "it takes … collectives, and is off by ….",
@@ -137,5 +133,5 @@ def test_validate_exits_with_the_verdict(course):
         ),
     ],
 )
-def test_a_hidden_headline_holds_no_size(mistake, shown):
+def test_a_hidden_headline_holds_no_number(mistake, shown):
     assert without_numbers(mistake) == shown

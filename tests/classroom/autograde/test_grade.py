@@ -35,8 +35,8 @@ from tests.classroom.tiny_course import (
     ddpgrade,
     exported,
     hand_in,
+    ready_course,
     save,
-    tiny_course,
 )
 
 HARD_CODED = {"double": "def double(x):\n    return 4", "q_fruit": "q_fruit = 'pear'"}
@@ -46,7 +46,7 @@ NOT_GRADED = ("", "6.5", "not graded")
 
 @pytest.fixture
 def course(tmp_path):
-    return tiny_course(tmp_path / "my course")
+    return ready_course(tmp_path / "my course")
 
 
 def was_run(course, *options):
@@ -76,6 +76,29 @@ def test_only_a_change_makes_work_run_again(course, tmp_path, monkeypatch):
     (course / "gradebook.db").unlink()
     assert not was_run(course)
     assert exported(course) == {(student, LESSON): FULL_MARKS}
+
+
+CHECKS = """\
+from ddpgrade.kit import Wrong, exercise
+
+
+@exercise(world_sizes=(1,))
+def double(trial):
+    if trial.call(3) != [{}]:
+        raise Wrong("it doesn't double.")
+"""
+
+
+@pytest.mark.slow
+def test_the_masters_checks_decide_and_an_edit_to_them_regrades(course):
+    test = '# %% test="own" points=1\nfrom ddpgrade import check\n\ncheck("double", double)\n'
+    save(course, f"{MASTER}\n{test}")
+    configure(course, f"c.Autograde.exclude_overwriting = {{{LESSON!r}: ['checks.py']}}")
+    hand_in(course, "ada", RIGHT).with_name("checks.py").write_text(CHECKS.format(6))
+    for expected, score in ((7, 6.5), (6, 7.5)):
+        (course / "source" / LESSON / "checks.py").write_text(CHECKS.format(expected))
+        assert was_run(course)
+        assert results(course)["ada"].score == score
 
 
 def test_a_score_is_exported_only_while_it_belongs_to_the_submission(course):
@@ -115,6 +138,7 @@ def test_a_mended_and_a_new_test_are_regraded_and_manual_work_survives(course):
     assert "grades or comments for extra" in ddpgrade(course, "release", LESSON).stderr
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_process_and_the_next_finishes_it(course):
     hand_in(course, "first", RIGHT)
     edit(hand_in(course, "second", RIGHT), add("import time\ntime.sleep(600)"))
@@ -157,6 +181,7 @@ def test_lateness_follows_nbgraders_due_date_and_extensions_without_a_rerun(cour
     assert exported(course) == {("ada", LESSON): FULL_MARKS}
 
 
+@pytest.mark.slow
 def test_nbgraders_own_commands_grade_by_the_same_rules_in_the_same_gradebook(course, tmp_path):
     exchange = Exchange(course, tmp_path / "exchange")
     exchange.nbgrader("generate_assignment", LESSON, "--force")

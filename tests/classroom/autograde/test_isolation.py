@@ -1,12 +1,15 @@
 """A submission sees its own folder and the installed packages, and can use only so much."""
 
 import json
+import math
 import socket
 import sys
+import threading
 
 import pytest
 
-from ddpgrade.classroom.autograde import sandbox
+from ddpgrade.classroom.autograde import kernel_client, sandbox
+from ddpgrade.classroom.autograde.outputs import Outputs
 from tests.classroom.mishaps import add, edit, printed, results
 from tests.classroom.tiny_course import (
     LESSON,
@@ -15,8 +18,8 @@ from tests.classroom.tiny_course import (
     configure,
     ddpgrade,
     hand_in,
+    ready_course,
     snapshot,
-    tiny_course,
 )
 
 needs_bubblewrap = pytest.mark.skipif(
@@ -58,7 +61,7 @@ GREEDY = {
 
 def look_around(tmp_path, monkeypatch, *options):
     """What a student's cell can reach, of things that this test has put in its way."""
-    course = tiny_course(tmp_path / "course")
+    course = ready_course(tmp_path / "course")
     monkeypatch.setenv("COURSE_TOKEN", "made up")
     notebook = hand_in(course, "ada", RIGHT)
     notebook.with_name("data.txt").write_text("mine")
@@ -90,6 +93,7 @@ def test_a_submission_sees_only_a_copy_of_its_own_files(tmp_path, monkeypatch):
     assert "Not isolated" not in done.stderr
 
 
+@pytest.mark.slow
 def test_without_the_sandbox_it_sees_everything_and_grading_says_so(tmp_path, monkeypatch):
     seen, paths, done = look_around(tmp_path, monkeypatch, "--no-sandbox")
     assert (seen["files"], seen["server"]) == (paths, True)
@@ -97,6 +101,7 @@ def test_without_the_sandbox_it_sees_everything_and_grading_says_so(tmp_path, mo
 
 
 @needs_bubblewrap
+@pytest.mark.slow
 def test_a_course_inside_a_shown_folder_is_covered(tmp_path, monkeypatch):
     (tmp_path / "shown.txt").write_text("as if the course were kept under /usr")
     monkeypatch.setattr(sandbox, "_SYSTEM", [*sandbox._SYSTEM, str(tmp_path)])
@@ -108,8 +113,21 @@ def test_a_course_inside_a_shown_folder_is_covered(tmp_path, monkeypatch):
     assert look_around(tmp_path, monkeypatch)[0]["files"] == []
 
 
+def test_a_message_over_the_limit_is_dropped_unread(monkeypatch):
+    monkeypatch.setattr(kernel_client, "_LARGEST_MESSAGE", 100_000)
+    monkeypatch.setattr(kernel_client, "_GRACE", 3)  # for the rest of that cell's output
+    limits = sandbox.Sandbox(enabled=not sandbox.unavailable())
+    kernel = kernel_client.SandboxedKernel(limits, math.inf, threading.Event())
+    small, large = Outputs(1_000_000), Outputs(1_000_000)
+    with kernel.started({}, []):
+        kernel.run("print('x' * 50_000)", math.inf, small)
+        reply = kernel.run("print('x' * 200_000)", math.inf, large)
+    assert len(small.kept[0].text) == 50_001
+    assert reply["status"] == "ok" and "xxx" not in str(large.kept)
+
+
 def test_without_bubblewrap_nothing_is_run_unless_asked(tmp_path, monkeypatch):
-    course = tiny_course(tmp_path / "course")
+    course = ready_course(tmp_path / "course")
     configure(course, "c.Sandbox.enabled = True")
     hand_in(course, "ada", RIGHT)
     monkeypatch.setattr(sandbox.shutil, "which", lambda name: None)
@@ -120,8 +138,9 @@ def test_without_bubblewrap_nothing_is_run_unless_asked(tmp_path, monkeypatch):
 
 
 @needs_bubblewrap
+@pytest.mark.slow
 def test_a_greedy_cell_is_stopped_and_the_rest_is_graded(tmp_path):
-    course = tiny_course(tmp_path / "course")
+    course = ready_course(tmp_path / "course")
     configure(course, "c.Sandbox.memory_mb = 400; c.Sandbox.processes = 20; c.Sandbox.disk_mb = 8")
     for student, (code, _) in GREEDY.items():
         edit(hand_in(course, student, RIGHT), add(code, before="double"))
@@ -142,8 +161,9 @@ def test_a_greedy_cell_is_stopped_and_the_rest_is_graded(tmp_path):
     assert "c.Sandbox.disk_mb" in found["upload"].reason
 
 
+@pytest.mark.slow
 def test_a_notebook_past_its_time_is_not_graded(tmp_path):
-    course = tiny_course(tmp_path / "course")
+    course = ready_course(tmp_path / "course")
     configure(course, "c.Sandbox.seconds = 3")
     edit(hand_in(course, "ada", RIGHT), add("import time\ntime.sleep(600)"))
     ddpgrade(course, "grade", LESSON)

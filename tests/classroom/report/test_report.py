@@ -10,8 +10,8 @@ from tests.classroom.rosters import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, RIGHT, ddpgrade, hand_in
 
 
-def graded(score, diagnosis=""):
-    exercises = (ExerciseResult("mean", score, 10, diagnosis),)
+def graded(score, diagnosis="", kind="wrong"):
+    exercises = (ExerciseResult("mean", score, 10, diagnosis, kind if diagnosis else "passed"),)
     return Result("s", "01", "graded", score, 10, exercises=exercises)
 
 
@@ -27,7 +27,7 @@ def test_only_graded_submissions_count_and_one_mistake_is_one_row():
             graded(3, "rank 1 got 4.5 as float32."),
             graded(0, "rank 2 got -1e-3 as float32."),
             graded(0, "2 ranks hang."),
-            graded(0, "not written yet."),
+            graded(0, "not written yet.", "unwritten"),
             Result("gone", "01", "missing", 0, 10),
             Result("broken", "01", "not graded", None, 10, "corrupt"),
         ]

@@ -1,4 +1,4 @@
-"""A worker's job: from one student's files to executed notebooks. It writes none of the course."""
+"""Grade one student's files into executed notebooks. Nothing here writes to the course."""
 
 import hashlib
 import importlib.metadata
@@ -11,11 +11,13 @@ import nbformat
 from nbformat import NotebookNode
 from nbgrader.preprocessors import Execute
 
+from ddpgrade.checking.registry import CHECKS_FILE
 from ddpgrade.classroom.autograde.execute import RunSettings, execute
 from ddpgrade.classroom.autograde.recover import RecoveredNotebook, recover
 from ddpgrade.classroom.autograde.reference import ReferenceNotebook, load_references
 from ddpgrade.classroom.autograde.sandbox import MB, PACKAGES, Sandbox
 from ddpgrade.classroom.autograde.submission import (
+    DamagedNotebook,
     digest,
     files_in,
     handed_in,
@@ -28,26 +30,29 @@ from ddpgrade.classroom.gradebook.grading_record import KEY, GradingRecord, read
 
 @dataclass(frozen=True)
 class Autograder:
+    """All that is needed to grade one lesson's submissions. Threads may share it."""
+
     course: Course
     lesson: str
     references: list[ReferenceNotebook]
     settings: RunSettings
     supplied: dict[Path, Path]  # the master's files, which replace the student's
-    setting: str
+    environment: str  # a digest, see `_environment`
 
     @classmethod
     def of(cls, course: Course, lesson: str, *, every_cell: bool) -> "Autograder":
         settings = run_settings(course, every_cell=every_cell)
         with course.gradebook() as book:
             notebooks = load_references(course, book, lesson)
-        editable = course.config.Autograde.get("exclude_overwriting", {})
+        listed = course.config.Autograde.get("exclude_overwriting", {}).get(lesson, [])
+        editable = set(listed) - {CHECKS_FILE}  # a student's copy must never decide a grade
         supplied = {
             name: path
             for name, path in files_in(course, course.folder("source", lesson)).items()
-            if name.suffix != ".ipynb" and str(name) not in editable.get(lesson, [])
+            if name.suffix != ".ipynb" and str(name) not in editable
         }
-        setting = _setting(notebooks, supplied, settings)
-        return cls(course, lesson, notebooks, settings, supplied, setting)
+        environment = _environment(notebooks, supplied, settings)
+        return cls(course, lesson, notebooks, settings, supplied, environment)
 
     def unchanged(self, student: str) -> dict[str, NotebookNode] | None:
         """The last grading's notebooks, if nothing that they depend on has changed."""
@@ -56,7 +61,7 @@ class Autograder:
         for reference in self.references:
             stored = read_json(folder / f"{reference.name}.ipynb")
             record = record_in(stored)
-            now = (submission, reference.digest, self.setting)
+            now = (submission, reference.digest, self.environment)
             if not record or (record.submission, record.tests, record.setting) != now:
                 return None
             notebooks[reference.name] = nbformat.v4.to_notebook_json(stored)
@@ -77,9 +82,9 @@ class Autograder:
             for name, path in files.items()
             if name.is_relative_to(chosen.parent) and not is_notebook(name)
         }
-        verdicts, notes = execute(recovered.steps, beside | self.supplied, self.settings)
+        verdicts, notes = execute(recovered.code_cells, beside | self.supplied, self.settings)
         notes = [printable(note) for note in recovered.notes + notes]
-        record = GradingRecord(submission, reference.digest, self.setting, notes, verdicts)
+        record = GradingRecord(submission, reference.digest, self.environment, notes, verdicts)
         recovered.notebook.metadata[KEY] = record.stored()
         return recovered.notebook
 
@@ -91,13 +96,19 @@ class Autograder:
         taken = {Path(f"{other.name}.ipynb") for other in self.references} - {expected}
         usable: dict[Path, RecoveredNotebook] = {}
         problems: dict[Path, str] = {}
+        damaged = []
         for name in filter(is_notebook, files.keys() - taken):
             try:
                 cells, kernel = read_cells(files[name])
+            except NotGraded as problem:
+                problems[name] = str(problem)
+                if isinstance(problem, DamagedNotebook):
+                    damaged.append(name)
+                continue
+            try:
                 usable[name] = recover(reference, cells)
             except NotGraded as problem:
-                named = str(problem).startswith(name.name)
-                problems[name] = str(problem) if named else f"{name}: {problem}"
+                problems[name] = f"{name}: {problem}"
                 continue
             if kernel not in (None, reference.notebook.metadata.get("kernelspec", {}).get("name")):
                 usable[name].notes.append(f"it asked for the kernel {kernel!r}, and ran in ours")
@@ -107,10 +118,8 @@ class Autograder:
             raise NotGraded(problems[min(problems)] if problems else absent)
 
         worked = sorted(name for name in usable if usable[name].worked_on)
-        if problems and not worked:  # the work may well be in the file that can't be read
-            damaged = [text for text in sorted(problems.values()) if "is damaged" in text]
-            if damaged:
-                raise NotGraded(damaged[0])
+        if damaged and not worked:  # the work may well be in the file that can't be read
+            raise NotGraded(problems[min(damaged)])
         candidates = worked or sorted(usable)
         chosen = expected if expected in candidates else candidates[0]
         rivals = [name for name in worked if usable[name].notebook != usable[chosen].notebook]
@@ -137,7 +146,7 @@ def is_notebook(name: Path) -> bool:
 
 
 def _private(course: Course) -> list[Path]:
-    """Hidden even where they lie inside a folder that the kernel is shown, as /usr is."""
+    """The paths to hide, even where they lie in a folder that the kernel sees, like /usr."""
     steps = ("source", "submitted", "autograded", "feedback")
     exchange = course.config.Exchange.get("root", "/usr/local/share/nbgrader/exchange")
     database = course.layout.db_url.removeprefix("sqlite:///")
@@ -145,7 +154,7 @@ def _private(course: Course) -> list[Path]:
     return [course.root, *map(course.folder, steps), *others]
 
 
-def _setting(
+def _environment(
     notebooks: list[ReferenceNotebook], supplied: dict[Path, Path], settings: RunSettings
 ) -> str:
     """A digest of the checks' code, the lesson's code and files, the limits and PyTorch."""

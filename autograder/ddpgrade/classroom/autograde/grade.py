@@ -24,12 +24,16 @@ from ddplab.launcher.capacity import capacity
 
 @dataclass(frozen=True)
 class Graded:
+    """One student's saved result, and whether the last grading still held."""
+
     result: Result
     unchanged: bool
 
 
 @dataclass(frozen=True)
 class _Work:
+    """What a worker hands back: a student's executed notebooks, or why there are none."""
+
     student: str
     notebooks: dict[str, NotebookNode]
     unchanged: bool = False
@@ -128,7 +132,7 @@ def _save(course: Course, lesson: str, work: _Work) -> Graded:
 
 
 def _save_scores(course: Course, lesson: str, work: _Work) -> None:
-    """Unchanged work comes here too: a due date, a manual grade or a comment may be new."""
+    """Write scores and feedback, for unchanged work too: a due date or a comment may be new."""
     student = work.student
     time, files = timestamp(course, lesson, student), receipts(course, lesson, student)
     if not work.unchanged:

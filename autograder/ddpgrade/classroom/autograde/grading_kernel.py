@@ -18,7 +18,11 @@ _LARGEST_MESSAGE = 1 << 20
 
 
 class GradingKernel:
-    """Adds evidence to the reply for each cell whose request names its expected checks."""
+    """Wraps IPython's kernel, and adds to each reply the checks that ran and the cell's value.
+
+    A request's metadata may hold `prepare`, the exercises to load, or `test`, the check functions
+    that a test cell calls.
+    """
 
     def __init__(self, kernel: Any) -> None:
         self.kernel, self.shell = kernel, kernel.shell
@@ -63,6 +67,7 @@ class GradingKernel:
         return {"status": "ok"}
 
     def recorded(self, function: Callable[..., None]) -> Callable[..., None]:
+        """`function`, with each of its outcomes added to `checks`."""
         from ddpgrade import CheckFailed
 
         @functools.wraps(function)
@@ -70,10 +75,9 @@ class GradingKernel:
             try:
                 function(name, *args, **kwargs)
             except CheckFailed as failure:
-                details = "\n".join(failure.evidence)
-                self.checks.append({"id": name, "mistake": failure.headline, "details": details})
+                self.checks.append({"id": name, **_describe(failure)})
                 raise
-            self.checks.append({"id": name})
+            self.checks.append({"id": name, "kind": "passed"})
 
         return call
 
@@ -87,6 +91,17 @@ class GradingKernel:
         self.shell.ast_transformers.clear()
         self.shell.input_transformers_post.clear()
         self.shell.ast_node_interactivity = "last_expr"
+
+
+def _describe(failure: Any) -> dict[str, Any]:
+    error = failure.diagnosis and failure.diagnosis.error
+    return {
+        "kind": failure.kind,
+        "raised": error.type if error else None,
+        "mistake": failure.mistake,
+        "headline": failure.headline,
+        "details": "\n".join(failure.evidence),
+    }
 
 
 def _is_code(name: str, value: object) -> bool:
@@ -130,7 +145,7 @@ def _shorten_messages(session: Any) -> None:
 
 
 def _limit(memory: int, disk: int, tasks: int) -> None:
-    """Backstops for what can outrun the grader's own watch. Children inherit them."""
+    """Hard limits, for what grows faster than the grader polls. Children inherit them."""
     if sys.platform != "linux":
         return
     import resource

@@ -13,6 +13,8 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
 
 @dataclass
 class Outputs:
+    """Collects one cell's output messages, until there is no room left."""
+
     room: int  # in characters
     kept: list[NotebookNode] = field(default_factory=list)
     cut: bool = False

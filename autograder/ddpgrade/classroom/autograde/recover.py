@@ -1,4 +1,4 @@
-"""Put a submitted notebook back in order: the student's code, among the lesson's own tests."""
+"""Rebuild a submitted notebook from the student's code and the lesson's own tests."""
 
 import copy
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.utils import is_solution
 
 from ddpgrade.classroom.autograde.execute import CodeCell
+from ddpgrade.classroom.autograde.parsing import defined_names, definitions_only, parse
 from ddpgrade.classroom.autograde.reference import ReferenceNotebook, grade_id, is_test
-from ddpgrade.classroom.autograde.statements import bound_names, definitions_only, parse
 from ddpgrade.classroom.autograde.submission import SubmittedCell
 from ddpgrade.classroom.course import NotGraded
 
@@ -19,10 +19,12 @@ PART_OF = "ddpgrade_part_of"  # in the metadata of an answer's other cells
 
 @dataclass(frozen=True)
 class RecoveredNotebook:
+    """A submission as it is run, with notes on what had to be mended."""
+
     notebook: NotebookNode
-    steps: list[CodeCell]
+    code_cells: list[CodeCell]
     notes: list[str]
-    worked_on: bool
+    worked_on: bool  # some answer differs from its starter
 
 
 @dataclass(eq=False)
@@ -45,8 +47,8 @@ def recover(reference: ReferenceNotebook, written: Sequence[SubmittedCell]) -> R
         elif grade_id(model):
             _mend_locked(cells, origin, model, reference, notes)
     _restore_and_order(cells, lesson, notes)
-    notebook, steps = _build(reference, cells)
-    return RecoveredNotebook(notebook, steps, notes, worked_on)
+    notebook, code_cells = _build(reference, cells)
+    return RecoveredNotebook(notebook, code_cells, notes, worked_on)
 
 
 def _same(a: str, b: str) -> bool:
@@ -56,7 +58,7 @@ def _same(a: str, b: str) -> bool:
 def _identify(
     reference: ReferenceNotebook, written: Sequence[SubmittedCell], notes: list[str]
 ) -> list[_Cell]:
-    """By nbgrader's id, by Jupyter's, by the text, and last by what a cell defines."""
+    """Match cells to the lesson's: by nbgrader's id, Jupyter's, their text, or what they define."""
     lesson = reference.notebook.cells
     by_name = {name: index for index, model in enumerate(lesson) if (name := grade_id(model))}
     by_id = {model.id: index for index, model in enumerate(lesson) if "id" in model}
@@ -73,8 +75,8 @@ def _identify(
             continue
         free = [cell for cell in cells if cell.origin is None]
         found = [c for c in free if _same(c.written.source, reference.public(model.source))][:1]
-        if is_solution(model) and (names := bound_names(model.source)):
-            found += [c for c in free if names & bound_names(c.written.source)]
+        if is_solution(model) and (names := defined_names(model.source)):
+            found += [c for c in free if names & defined_names(c.written.source)]
         for cell in found:
             cell.origin = origin
 
@@ -88,6 +90,7 @@ def _identify(
 
 
 def _mend_answer(cells: list[_Cell], origin: int, model: NotebookNode, notes: list[str]) -> None:
+    """Make an answer that was copied, split or turned into Markdown runnable again."""
     parts = [cell for cell in cells if cell.origin == origin]
     if len(parts) > 1:
         notes.append(f"the answer {grade_id(model)} was in {len(parts)} cells")
@@ -128,13 +131,13 @@ def _mend_locked(
     reference: ReferenceNotebook,
     notes: list[str],
 ) -> None:
-    """The last copy stays, with the lesson's text. What the student defined in one is kept."""
+    """Restore a test or read-only cell, once. What the student defined in a copy is kept."""
     copies = [cell for cell in cells if cell.origin == origin]
     if len(copies) > 1:
         notes.append(f"{grade_id(model)} was in {len(copies)} cells")
     for cell in copies:
         source = cell.written.source
-        if bound_names(source) - bound_names(reference.public(model.source)):
+        if defined_names(source) - defined_names(reference.public(model.source)):
             own = _Cell(SubmittedCell("code", definitions_only(source)), None, cell.number)
             cells.insert(cells.index(cell), own)
         cell.written = SubmittedCell(model.cell_type, model.source)
@@ -177,7 +180,7 @@ def _restore_and_order(cells: list[_Cell], lesson: list[NotebookNode], notes: li
 def _build(reference: ReferenceNotebook, cells: list[_Cell]) -> tuple[NotebookNode, list[CodeCell]]:
     lesson = reference.notebook.cells
     last = {cell.origin: cell for cell in cells}
-    built, steps = [], []
+    built, code_cells = [], []
     for position, cell in enumerate(cells):
         model = None if cell.origin is None else lesson[cell.origin]
         kind, source = cell.written.kind, cell.written.source
@@ -191,17 +194,19 @@ def _build(reference: ReferenceNotebook, cells: list[_Cell]) -> tuple[NotebookNo
         built.append(new)
 
         label = f"cell {cell.number} of the notebook" if cell.number else "a restored cell"
-        step = CodeCell(new, label, given=unchanged)
+        code_cell = CodeCell(new, label, unchanged=unchanged)
         if model is not None and (name := grade_id(model)):
             own = last[cell.origin] is cell
             new.metadata.update(copy.deepcopy(model.metadata) if own else {PART_OF: name})
             if is_test(model):
                 points = model.metadata.nbgrader.points
-                step = CodeCell(
+                code_cell = CodeCell(
                     new, f"the test {name}", points=points, hidden=reference.secret(source)
                 )
             elif is_solution(model):
-                step = CodeCell(new, f"the answer {name}")
+                code_cell = CodeCell(new, f"the answer {name}")
         if kind == "code":
-            steps.append(step)
-    return new_notebook(cells=built, metadata=copy.deepcopy(reference.notebook.metadata)), steps
+            code_cells.append(code_cell)
+    return new_notebook(
+        cells=built, metadata=copy.deepcopy(reference.notebook.metadata)
+    ), code_cells

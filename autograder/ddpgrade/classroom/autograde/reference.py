@@ -1,4 +1,4 @@
-"""A lesson's notebook as grading knows it: the master's layout, and the gradebook's tests."""
+"""The notebook that submissions are compared with: the master's cells, the gradebook's tests."""
 
 import hashlib
 import json
@@ -16,17 +16,19 @@ from ddpgrade.classroom.course import Course, CourseError
 
 @dataclass(frozen=True)
 class ReferenceNotebook:
-    """Its answers are the starters, and its tests are whole."""
+    """A lesson's notebook with the solutions removed and the hidden tests kept."""
 
     name: str
     notebook: NotebookNode
-    hidden: re.Pattern[str]
-    digest: str
+    hidden: re.Pattern[str]  # matches a region of hidden tests
+    digest: str  # see `tests_digest`
 
     def public(self, source: str) -> str:
+        """A cell as students get it."""
         return self.hidden.sub("", source)
 
     def secret(self, source: str) -> str:
+        """A cell's hidden tests."""
         return "".join(self.hidden.findall(source))
 
 
@@ -39,6 +41,7 @@ def is_test(cell: NotebookNode) -> bool:
 
 
 def exercise_of(name: str) -> str:
+    """The exercise or question that a grade id belongs to."""
     return re.sub(r"_(visible|hidden|test)$", "", name)
 
 
@@ -53,7 +56,7 @@ def load_references(course: Course, book: Gradebook, lesson: str) -> list[Refere
 
 
 def tests_digest(notebook: Notebook) -> str:
-    """Changes when a test or its points do."""
+    """A digest of the gradebook's test cells and their points."""
     sources = {cell.name: cell.source for cell in notebook.source_cells if cell.locked}
     tests = sorted((c.name, c.max_score, sources.get(c.name, "")) for c in notebook.grade_cells)
     return hashlib.sha256(json.dumps(tests).encode()).hexdigest()

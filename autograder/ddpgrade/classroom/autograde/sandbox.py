@@ -1,4 +1,4 @@
-"""What a submission's kernel may see and use. bubblewrap enforces the first."""
+"""The sandbox of a submission's kernel: its limits, and what bubblewrap lets it see."""
 
 import functools
 import os
@@ -33,7 +33,7 @@ _NAMESPACES = [
 
 
 class Sandbox(Configurable):
-    """Set these in nbgrader_config.py, as `c.Sandbox.memory_mb = 8192`. Each is per submission."""
+    """The limits on a submission. nbgrader_config.py sets them: `c.Sandbox.memory_mb = 8192`."""
 
     enabled = Bool(True, help="Without it, submissions run with all your rights.").tag(config=True)
     seconds = Integer(1800, min=1, help="For the whole notebook.").tag(config=True)
@@ -68,7 +68,7 @@ class Sandbox(Configurable):
         ]
 
     def environment(self, temp: Path) -> dict[str, str]:
-        """Built from nothing, since the instructor's may hold tokens."""
+        """The kernel's environment variables. The instructor's may hold tokens, and stay out."""
         kept = ("LD_LIBRARY_PATH", "SYSTEMROOT")
         installed = {Path(folder) for folder in site.getsitepackages()}
         homes = [package.parent for package in PACKAGES] + _sites()
@@ -147,7 +147,7 @@ def _mounts(private: Sequence[Path]) -> Iterator[str]:
 
 
 def _identity(folder: Path) -> Iterator[str]:
-    """gloo and torchrun look up the host's name, and torch the user's."""
+    """Made-up files for /etc: gloo looks up the host's name there, and torch the user's."""
     files = {
         "hosts": "127.0.0.1 localhost\n",
         "nsswitch.conf": "hosts: files\npasswd: files\n",

@@ -18,9 +18,13 @@ RECEIPTS = ("timestamp.txt", "submission_secret.txt")
 _LONGEST_RECEIPT = 4096
 
 
+class DamagedNotebook(NotGraded):
+    """A notebook's file isn't valid JSON, so it may hold work that can't be read."""
+
+
 @dataclass(frozen=True)
 class SubmittedCell:
-    """A cell as it was handed in, with whatever is left of its identity."""
+    """A cell as it was handed in, with Jupyter's and nbgrader's ids if it still has them."""
 
     kind: str
     source: str
@@ -29,7 +33,10 @@ class SubmittedCell:
 
 
 def printable(text: str) -> str:
-    """Students choose file names and error texts, which end up on the instructor's terminal."""
+    """`text` with ? for each control character.
+
+    Students choose file names and error texts, which end up on the instructor's terminal.
+    """
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
@@ -50,6 +57,7 @@ def files_in(course: Course, folder: Path) -> dict[Path, Path]:
 
 
 def handed_in(course: Course, lesson: str, student: str) -> dict[Path, Path]:
+    """A student's own files, by relative path."""
     files = files_in(course, course.folder("submitted", lesson, student))
     return {name: path for name, path in files.items() if str(name) not in RECEIPTS}
 
@@ -67,6 +75,7 @@ def digest(files: dict[Path, Path]) -> str:
 
 
 def receipts(course: Course, lesson: str, student: str) -> dict[Path, bytes]:
+    """The contents of the files that nbgrader's exchange added to a submission."""
     paths = (course.folder("submitted", lesson, student) / name for name in RECEIPTS)
     found = {}
     for path in (path for path in paths if path.is_file() and not path.is_symlink()):
@@ -92,7 +101,7 @@ def read_cells(file: Path) -> tuple[list[SubmittedCell], str | None]:
     try:
         notebook = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise NotGraded(f"{file.name} is damaged: it is not valid JSON ({error})") from None
+        raise DamagedNotebook(f"{file.name} is damaged: it is not valid JSON ({error})") from None
     cells = _at(notebook, "cells")
     if not isinstance(cells, list):
         raise NotGraded(f"{file.name} is not a notebook: it has no cells")

@@ -45,5 +45,5 @@ def validate(course: Course, file: Path) -> tuple[list[str], int]:
         verdicts = run_tests(course, notebook, file.resolve().parent)
     except NotGraded as reason:
         raise CourseError(f"{file} can't be run: {printable(str(reason))}") from None
-    failed = {name: verdict for name, verdict in verdicts.items() if verdict.headline}
+    failed = {name: verdict for name, verdict in verdicts.items() if verdict.kind != "passed"}
     return [printable(f"{name}: {each.headline}") for name, each in failed.items()], len(verdicts)

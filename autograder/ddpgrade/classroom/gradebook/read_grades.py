@@ -1,6 +1,6 @@
 """Reading each student's result from the gradebook and the folders. No stale score is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import nbformat
@@ -8,6 +8,7 @@ from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
 from nbgrader.utils import is_grade, is_task
 
 from ddpgrade.classroom.autograde.reference import exercise_of, tests_digest
+from ddpgrade.classroom.autograde.scoring import Kind
 from ddpgrade.classroom.autograde.submission import digest, handed_in, printable
 from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
 from ddpgrade.classroom.gradebook.grading_record import (
@@ -26,6 +27,7 @@ class ExerciseResult:
     score: float
     max_score: float
     diagnosis: str = ""  # the headline of its first failed test
+    kind: Kind = "passed"  # of that test's verdict
 
 
 @dataclass(frozen=True)
@@ -161,8 +163,9 @@ def _exercises(
     for cell in dict.fromkeys([*order, *grades]):
         if grade := grades.get(cell):
             name, verdict = exercise_of(cell), record.verdicts.get(cell)
-            headline = verdict.headline if verdict and grade.score < grade.max_score else ""
-            old = found.get(name, ExerciseResult(name, 0, 0))
-            score, most = old.score + grade.score, old.max_score + grade.max_score
-            found[name] = ExerciseResult(name, score, most, old.diagnosis or headline)
+            total = found.get(name, ExerciseResult(name, 0, 0))
+            if verdict and grade.score < grade.max_score and total.kind == "passed":
+                total = replace(total, diagnosis=verdict.headline, kind=verdict.kind)
+            score, most = total.score + grade.score, total.max_score + grade.max_score
+            found[name] = replace(total, score=score, max_score=most)
     return list(found.values())

@@ -11,8 +11,6 @@ from ddpgrade.classroom.gradebook.read_grades import ExerciseResult, Result
 BINS = 10
 # A number on its own, so that float32 and rank0 stay as they are.
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?\b")
-# These verdicts name no mistake, and would crowd out those that do.
-_UNTOUCHED = ("not written yet", "not answered yet")
 
 
 @dataclass(frozen=True)
@@ -89,9 +87,10 @@ def _exercise(attempts: list[ExerciseResult]) -> ExerciseSummary:
     partly = sum(attempt.score > 0 for attempt in short)
     # One mistake gives each student other numbers.
     alike: dict[str, list[str]] = {}
-    for text in sorted(attempt.diagnosis for attempt in short):
-        if text and not text.startswith(_UNTOUCHED):
-            alike.setdefault(_NUMBER.sub("N", text), []).append(text)
+    # An unwritten answer is no mistake, and would crowd out those that are.
+    mistakes = (attempt for attempt in short if attempt.kind not in ("passed", "unwritten"))
+    for text in sorted(attempt.diagnosis for attempt in mistakes):
+        alike.setdefault(_NUMBER.sub("N", text), []).append(text)
     diagnoses = [
         Diagnosis(attempts[0].id, texts[0] if len(set(texts)) == 1 else shape, len(texts))
         for shape, texts in alike.items()
@@ -103,6 +102,6 @@ def _exercise(attempts: list[ExerciseResult]) -> ExerciseSummary:
         passed=len(attempts) - len(short),
         partly=partly,
         failed=len(short) - partly,
-        untouched=sum(attempt.diagnosis.startswith(_UNTOUCHED) for attempt in short),
+        untouched=sum(attempt.kind == "unwritten" for attempt in short),
         diagnoses=tuple(sorted(diagnoses, key=lambda diagnosis: -diagnosis.students)),
     )
