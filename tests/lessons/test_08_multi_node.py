@@ -68,12 +68,18 @@ def test_the_files_to_take_away_hold_no_lessons_solution():
     assert [name for lesson in LESSONS for name in leaked(master(lesson), text)] == []
 
 
-def run_script(*args):
-    sys.argv = [SCRIPT, *args]
-    runpy.run_path(SCRIPT, run_name="__main__")
+@pytest.fixture
+def run_script():
+    """A local function is sent by value, which spares each rank this module's slow imports."""
+
+    def run(*args):
+        sys.argv = [SCRIPT, *args]
+        runpy.run_path(SCRIPT, run_name="__main__")
+
+    return run
 
 
-def test_the_script_reaches_one_processs_weights(tmp_path):
+def test_the_script_reaches_one_processs_weights(run_script, tmp_path):
     output = tmp_path / "new" / "weights.pt"
     args = [f"--epochs={reference.EPOCHS}", "--workers=1", f"--output={output}"]
     run = launch(run_script, *args, world_size=4, nodes=2, init=False, quiet=True)
@@ -82,7 +88,7 @@ def test_the_script_reaches_one_processs_weights(tmp_path):
     assert len(re.findall(r"epoch \d+: [\d.]+ s,", run.output[0])) == reference.EPOCHS
 
 
-def test_the_script_refuses_a_folder_as_its_output_before_it_trains(tmp_path):
+def test_the_script_refuses_a_folder_as_its_output_before_it_trains(run_script, tmp_path):
     with pytest.raises(LaunchError, match="--output must name a file") as failure:
         launch(run_script, f"--output={tmp_path}", init=False, quiet=True)
     assert "epoch" not in failure.value.run.output[0]
@@ -96,23 +102,28 @@ def test_the_script_says_how_to_start_it(monkeypatch, capsys):
     assert "start it with torchrun" in capsys.readouterr().err
 
 
-def until_it_joins():
-    """Simulated GPUs have no NCCL, so the script can go no further."""
-    with patch.object(dist, "init_process_group", side_effect=SystemExit) as join:
-        try:
-            run_script()
-        except SystemExit:
-            if not join.called:
-                raise
-    return join.call_args.args, torch.cuda.current_device()
+@pytest.fixture
+def until_it_joins(run_script):
+    """Runs the script up to init_process_group, since simulated GPUs have no NCCL."""
+
+    def run():
+        with patch.object(dist, "init_process_group", side_effect=SystemExit) as join:
+            try:
+                run_script()
+            except SystemExit:
+                if not join.called:
+                    raise
+        return join.call_args.args, torch.cuda.current_device()
+
+    return run
 
 
-def test_the_script_takes_its_gpu_before_it_asks_for_nccl():
+def test_the_script_takes_its_gpu_before_it_asks_for_nccl(until_it_joins):
     run = launch(until_it_joins, world_size=4, nodes=2, simulated_gpus=2, init=False, quiet=True)
     assert run.results == [(("nccl",), gpu) for gpu in (0, 1, 0, 1)]
 
 
-def test_the_script_refuses_a_node_with_too_few_gpus():
+def test_the_script_refuses_a_node_with_too_few_gpus(until_it_joins):
     with pytest.raises(LaunchError) as failure:
         launch(until_it_joins, simulated_gpus=1, init=False, quiet=True)
     assert "2 rank(s) and 1 usable GPU(s)" in "".join(failure.value.run.output)
