@@ -26,7 +26,10 @@ from ddplab.instrument import torch_private
 
 @contextmanager
 def safe_exit() -> Iterator[None]:
-    """Enter before joining a group. Leaving ends the process at once: no exit handler runs."""
+    """A block that ends the process when it is left, with no exit handlers and no shutdown.
+
+    Enter it before `init_process_group`.
+    """
     if shell():
         raise RuntimeError(
             "safe_exit is for a script under torchrun. Here it would end the kernel."

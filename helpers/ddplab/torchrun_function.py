@@ -45,7 +45,10 @@ def call_under_torchrun(
     timeout: float = 120,
     start_method: Literal["fork", "spawn"] | None = None,
 ) -> Outcome:
-    """`fn(*args)` joins its own group, as a script would. A failure raises `TorchrunError`."""
+    """Run `fn(*args)` on each rank of a torchrun job. A failure raises `TorchrunError`.
+
+    `fn` calls `init_process_group` itself, as a script would. `start_method` is `torchrun`'s.
+    """
     if nodes < 1 or world_size % nodes:
         raise ValueError(f"{world_size} ranks can't be spread evenly over {nodes} nodes.")
     packed = serialization.pack_call(fn, args)

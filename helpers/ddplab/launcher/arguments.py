@@ -1,4 +1,4 @@
-"""Refusing a bad launch before any process is started."""
+"""Checks of the arguments of `launch`, made before any process is started."""
 
 import inspect
 import math
@@ -64,6 +64,7 @@ def check_options(init: Any, timeout: Any) -> None:
 
 
 def choose_start_method(requested: Any, backend: str | None = None) -> str:
+    """The requested start method, or else "fork" where that is safe and "spawn" where it isn't."""
     if requested not in (None, "fork", "spawn"):
         raise ValueError(f'start_method must be "fork" or "spawn", not {requested!r}.')
     unsafe = "with NCCL" if backend == "nccl" else sys.platform != "linux" and f"on {sys.platform}"

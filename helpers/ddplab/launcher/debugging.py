@@ -14,6 +14,8 @@ HOST = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Debugging:
+    """The rank that waits for a debugger, and the port on which it listens."""
+
     rank: Rank
     port: int
 
@@ -24,7 +26,7 @@ class Debugging:
         )
 
     def prepare(self, rank: Rank) -> None:
-        """In every rank, before the user's code. The chosen one returns when a client attaches."""
+        """Turn a rank's timeouts off. In the chosen rank, also wait for a debugger to attach."""
         from ddplab.instrument import torch_private
 
         torch_private.replace_group_timeouts(timedelta(days=7))
@@ -41,7 +43,7 @@ class Debugging:
 
 
 def request(rank: Any, port: Any, world_size: int) -> Debugging | None:
-    """Check the caller's choice before any process is started."""
+    """The checked `debug_rank` and `debug_port` of a launch, or None if it has no debugger."""
     if rank is None:
         return None
     if type(rank) is not int or not 0 <= rank < world_size:

@@ -1,4 +1,4 @@
-"""Carrying out a spec: from starting its ranks to a `Run`, or a `LaunchError`."""
+"""Running one launch: from starting its ranks to a `Run`, or a `LaunchError`."""
 
 import tempfile
 import time
@@ -26,7 +26,7 @@ def execute(
     outputs: Sequence[Output],
     show: Callable[[list[list[str]]], None] | None = None,
 ) -> Run:
-    """`show` gets the ranks' output however the spec ends, even by an interrupt."""
+    """Run the launch. `show` gets the ranks' output however it ends, even by an interrupt."""
     with (
         tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as path,
         closing(LiveStatus()) as status,

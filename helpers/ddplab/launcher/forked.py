@@ -1,4 +1,4 @@
-"""Ranks forked from the warm server: the caller's side."""
+"""The fork server's client: it starts the server, and asks it to fork and stop processes."""
 
 import atexit
 import os
@@ -14,6 +14,8 @@ from ddplab.launcher import processes
 
 
 class ForkServer:
+    """A running fork server, and the socket to it."""
+
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the server)
@@ -43,11 +45,12 @@ class ForkServer:
                 f"The process that forks the ranks couldn't start. {reason}"
             ) from None
 
-    def ask(self, request: tuple[Any, ...], pipes: list[list[int]]) -> list[int]:
+    def ask(self, request: tuple[Any, ...], descriptors: list[list[int]]) -> list[Any]:
+        """Send a request, and then each list of file descriptors. Return the reply."""
         try:
             self.connection.send(request)
             with socket.socket(fileno=os.dup(self.connection.fileno())) as channel:
-                for fds in pipes:
+                for fds in descriptors:
                     socket.send_fds(channel, [b"+"], fds)
             return self.connection.recv()
         except BaseException:
@@ -70,7 +73,7 @@ _lock = threading.RLock()
 
 
 def warm_up() -> ForkServer:
-    """Start the server if it isn't running, without waiting for it."""
+    """Start the fork server if it isn't running, without waiting for it."""
     global _server
     with _lock:
         if _server is None or not _server.is_alive():
@@ -81,7 +84,7 @@ def warm_up() -> ForkServer:
 
 @atexit.register
 def shut_down() -> None:
-    """End the server. The next launch starts another."""
+    """End the fork server. The next launch starts another."""
     if _server:
         _server.close()
 
@@ -125,7 +128,7 @@ class ForkedProcesses:
         """Each process's exit code, or None while it runs."""
         try:
             with _lock:
-                return list(self.server.ask(("poll", self._folder), []))
+                return self.server.ask(("poll", self._folder), [])
         except (EOFError, OSError):  # the fork server is gone, and they end with it
             return [1] * len(self.pids)
 
@@ -135,7 +138,7 @@ class ForkedProcesses:
             return []
         try:
             with _lock:
-                return list(self.server.ask(("stop", self._folder), []))
+                return self.server.ask(("stop", self._folder), [])
         except (EOFError, OSError):  # the fork server is gone, and left their children behind
             for pid in self.pids:
                 processes.kill_group(pid)

@@ -16,8 +16,10 @@ _REDRAW_SECONDS = 0.3
 
 
 class LiveStatus:
-    """Leaves nothing behind, and shows nothing under nbval or nbgrader, whose outputs it would
-    make depend on timing."""
+    """Each rank's state and latest line, redrawn while the launch runs and removed at its end.
+
+    It shows nothing under nbval or nbgrader, whose outputs it would make depend on timing.
+    """
 
     def __init__(self) -> None:
         self._watched = watched_shell() is not None

@@ -1,4 +1,4 @@
-"""What ranks print: kept within bounds, and made readable."""
+"""The output of ranks: its first and last lines are kept, and long paths in it are shortened."""
 
 import contextlib
 import os
@@ -58,7 +58,7 @@ class Output:
 
 
 class StreamedOutput(Output):
-    """Also writes each line to stdout as it comes, behind the rank's label, and cuts none."""
+    """An `Output` that also prints each line whole as it comes, after the rank's label."""
 
     _writing = threading.Lock()
 
@@ -87,7 +87,7 @@ def _split(data: bytes) -> list[str]:
 
 
 def readable(lines: list[str], sources: Mapping[str, Source]) -> list[str]:
-    """Warnings name a cell by a temporary file, and PyTorch's own files by a long path."""
+    """Replace a cell's temporary file by the cell's label, and shorten the paths of PyTorch."""
     names = {filename: source.label for filename, source in sources.items()}
     names[os.path.join(_PACKAGES, "torch", "")] = os.path.join("torch", "")
     for path, name in names.items():
@@ -96,7 +96,7 @@ def readable(lines: list[str], sources: Mapping[str, Source]) -> list[str]:
 
 
 def without_gloo_abort(lines: list[str]) -> list[str]:
-    """Gloo may abort a rank on a mismatch, in words that say less than the diagnosis does."""
+    """Drop what gloo prints as it aborts a rank on a mismatch. The diagnosis says more."""
     return [
         line for line in lines if "gloo::EnforceNotMet" not in line and "op.preamble" not in line
     ]

@@ -1,4 +1,4 @@
-"""Starting our own interpreters, and making sure that no process outlives its launch."""
+"""Starting interpreters, and killing and reaping processes so that none outlives its launch."""
 
 import contextlib
 import ctypes
@@ -28,11 +28,12 @@ def python_running(function: str, *args: str) -> list[str]:
 
 
 def die_with_parent() -> None:
+    """On Linux, have this process killed when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, 9)
 
 
 def adopt_orphans() -> None:
-    """Become the parent of a dead rank's loader workers, so as to see them gone."""
+    """On Linux, become the parent of any descendant whose own parent dies."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 

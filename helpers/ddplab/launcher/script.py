@@ -22,7 +22,7 @@ def run_script(
     debug_rank: int | None = None,
     debug_port: int = 5678,
 ) -> Run:
-    """Each rank is a fresh interpreter that sees the machine's GPUs, as under torchrun."""
+    """Run a script on ranks that are fresh interpreters and see real GPUs, as under torchrun."""
     if not script.is_file():
         raise ValueError(f"There is no script {str(script)!r}.")
     arguments.check_cluster(world_size, nodes, None, None)

@@ -20,7 +20,7 @@ from typing import Any
 import cloudpickle
 
 from ddplab.display import shell
-from ddplab.launcher.unpicklable import blame
+from ddplab.launcher.unpicklable import name_unpicklable
 from ddplab.trace.sites import Source
 
 
@@ -44,7 +44,10 @@ class SerializationError(TypeError):
 
 @dataclass(frozen=True)
 class PackedCall:
-    """`definitions` are the classes and functions that travel by value."""
+    """A pickled function and its arguments, with the source of code that is in no file.
+
+    `definitions` are the classes and functions that were pickled by value, and not by name.
+    """
 
     code: bytes
     sources: dict[str, Source]
@@ -52,12 +55,13 @@ class PackedCall:
 
 
 def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> PackedCall:
+    """Pickle `fn(*args)` for the ranks, or raise a `SerializationError` that names the culprit."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
         pickler.dump((fn, args))
     except Exception as error:
-        culprit = blame(fn, args, lambda value: _Pickler(io.BytesIO()).dump(value))
+        culprit = name_unpicklable(fn, args, lambda value: _Pickler(io.BytesIO()).dump(value))
         raise SerializationError(culprit, str(error)) from None
     definitions = list(pickler.definitions)
     pickler.dump(definitions)  # the pickler remembers them, so this adds only references
@@ -74,20 +78,21 @@ def unpack_call(code: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[
     for definition in definitions:
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
-    _ship_to_spawned_workers({id(definition) for definition in definitions})
+    _pickle_by_value_for_loader_workers({id(definition) for definition in definitions})
     return fn, args, definitions
 
 
-def _ship_to_spawned_workers(shipped: set[int]) -> None:
-    """A loader worker that is spawned, not forked, has no other way to get a notebook's class."""
+def _pickle_by_value_for_loader_workers(ids: set[int]) -> None:
+    """Make multiprocessing pickle these by value, so that a spawned worker gets them."""
 
     def by_value(pickler: Any, obj: Any) -> Any:
-        return (pickle.loads, (cloudpickle.dumps(obj),)) if id(obj) in shipped else NotImplemented
+        return (pickle.loads, (cloudpickle.dumps(obj),)) if id(obj) in ids else NotImplemented
 
     ForkingPickler.reducer_override = by_value  # type: ignore[method-assign]
 
 
 def pack_result(value: Any, definitions: list[Any]) -> bytes:
+    """In a rank: pickle what the function returned, with `definitions` as references."""
     file = io.BytesIO()
     try:
         _ResultPickler(file, definitions).dump(value)
@@ -160,7 +165,7 @@ def _reduce_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     data = tensor.detach().cpu()
     if data.layout is torch.strided and data.untyped_storage().nbytes() > data.nbytes:
-        data = data.clone()  # a view would ship its whole storage
+        data = data.clone()  # a view would be pickled with its whole storage
     rebuild, arguments = data.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     grad = tensor.grad if tensor.is_leaf else None

@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class SpawnedRanks:
-    """One launch's ranks. Each gets a pair of pipes: for events, and for output."""
+    """One launch's ranks, each under a watchdog, with a pipe for events and one for output."""
 
     def __init__(self, folder: LaunchFolder) -> None:
         self._folder = folder

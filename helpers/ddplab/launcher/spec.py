@@ -1,4 +1,4 @@
-"""What the ranks of one launch are told, and the folder they find it in."""
+"""The description of one launch, and the temporary folder from which its ranks read it."""
 
 import os
 import pickle
@@ -13,7 +13,10 @@ from ddplab.trace.sites import Source
 
 @dataclass(frozen=True)
 class LaunchSpec:
-    """Everything is sent anew with each launch, because the server outlives changes to it."""
+    """What the ranks of a launch run, and with which settings.
+
+    It holds the caller's environment, folder and paths, since the fork server's may be older.
+    """
 
     code: bytes
     environments: list[dict[str, str]]  # by rank

@@ -1,4 +1,4 @@
-"""Follows one launch's ranks until they have all returned, or the run is known to be lost."""
+"""Watching one launch's ranks until they have all returned, or the launch is sure to fail."""
 
 import contextlib
 import math
@@ -41,6 +41,8 @@ _SMALL_CHUNK = 1 << 15
 
 
 class Supervisor:
+    """Starts the ranks, reads their events and output, and stops them when the launch is over."""
+
     def __init__(
         self, spec: LaunchSpec, folder: LaunchFolder, outputs: Sequence[Output], status: LiveStatus
     ) -> None:
@@ -58,7 +60,7 @@ class Supervisor:
         self._long_after = math.inf
 
     def run(self, ranks: ForkedProcesses | SpawnedRanks) -> Analysis:
-        """Whatever happens, no process of the launch is left when this returns or raises."""
+        """Run the ranks, and return the diagnosis if they fail. No process is left afterwards."""
         try:
             self._start(ranks)
             with self._interrupts_noted():
@@ -76,7 +78,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _interrupts_noted(self) -> Iterator[None]:
-        """Ctrl-C on a script asks where its ranks stand. In a notebook, it just interrupts."""
+        """For a script, turn Ctrl-C into a request for a diagnosis of where the ranks are."""
         if not self._spec.is_script:
             yield
             return

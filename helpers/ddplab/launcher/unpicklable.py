@@ -8,8 +8,8 @@ from typing import Any
 from ddplab.global_names import global_names
 
 
-def blame(fn: Any, args: tuple[Any, ...], dump: Callable[[Any], None]) -> str:
-    """For example "The global `lock`, which `train` uses,"."""
+def name_unpicklable(fn: Any, args: tuple[Any, ...], dump: Callable[[Any], None]) -> str:
+    """Name what `dump` fails on, as in "The global `lock`, which `train` uses,"."""
 
     def fails(value: Any) -> bool:
         try:
@@ -35,7 +35,7 @@ def blame(fn: Any, args: tuple[Any, ...], dump: Callable[[Any], None]) -> str:
 
 
 def _parts(value: Any) -> Iterator[tuple[str | None, Any]]:
-    """What travels with `value`, named if it is a variable."""
+    """The objects that are pickled along with `value`, each with a name if it is a variable."""
     if isinstance(value, types.FunctionType):
         user = f"which `{value.__qualname__.rpartition('<locals>.')[2]}` uses,"
         for name in global_names(value.__code__).read:

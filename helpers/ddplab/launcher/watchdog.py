@@ -1,4 +1,4 @@
-"""A small process that starts one rank as a fresh interpreter, and ends it when stdin closes.
+"""The watchdog: a small process that spawns one rank, and kills it when its own stdin closes.
 
 The rank can't watch for that itself: a thread never runs while compiled code holds the GIL.
 """

@@ -1,4 +1,4 @@
-"""The life of a rank: set up, run the function, report, and wait to be ended."""
+"""A rank's process: it sets itself up, runs the function, reports, and waits to be killed."""
 
 import faulthandler
 import linecache
@@ -35,6 +35,7 @@ def run_spawned() -> NoReturn:
 
 
 def run(folder: Path, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
+    """The entry point of a rank that the fork server has just forked."""
     try:
         processes.die_with_parent()
         interpreter.redirect_output(output_fd, output_fd, stdout_errors="backslashreplace")
@@ -42,10 +43,11 @@ def run(folder: Path, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(1)  # never unwind into the server's code, or run its exit handlers
+        os._exit(1)  # never unwind into the fork server's code, or run its exit handlers
 
 
 def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
+    """Run the launch's function under the recorder, and send how it ended."""
     spec = folder.load()
     sites = Sites(spec.sources, spec.cwd)
     pid = os.getpid()
@@ -61,7 +63,7 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
                 send(Started(pid))
                 ending = _call(spec, rank, send, sites)
         except BaseException as error:
-            ending = _describe(error, sites)
+            ending = _ending_of(error, sites)
         if os.getpid() != pid:  # the function forked, and this is its child
             os._exit(0)
         interpreter.flush_c_streams()
@@ -86,7 +88,7 @@ def _call(spec: LaunchSpec, rank: Rank, send: Sender, sites: Sites) -> Returned:
     return Returned(serialization.pack_result(fn(*args), definitions))
 
 
-def _describe(error: BaseException, sites: Sites) -> Ending:
+def _ending_of(error: BaseException, sites: Sites) -> Ending:
     frames = traceback.walk_tb(error.__traceback__)
     stack = sites.own_lines(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
     if isinstance(error, SystemExit):
@@ -95,10 +97,10 @@ def _describe(error: BaseException, sites: Sites) -> Ending:
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return Died(code % 256, next(iter(stack), None))
     details = "".join(traceback.format_exception(error))
-    return Raised(type(error).__name__, _message(error), stack, details, Refusal.of(error))
+    return Raised(type(error).__name__, _error_message(error), stack, details, Refusal.of(error))
 
 
-def _message(error: BaseException) -> str:
+def _error_message(error: BaseException) -> str:
     if type(error).__name__ == "CheckpointException":  # its text is every rank's whole traceback
         causes = (cause for cause, _ in getattr(error, "failures", {}).values())
         return "; ".join(dict.fromkeys(f"{type(cause).__name__}: {cause}" for cause in causes))

@@ -40,13 +40,13 @@ class Attempt:
 
 @dataclass(frozen=True, repr=False)
 class TorchrunJob:
-    """There is an attempt for the first start and for each restart, and a log for each agent."""
+    """What a job wrote: an attempt for the start and for each restart, and each agent's log."""
 
     attempts: list[Attempt]
     agent_logs: list[str]
 
     def _ipython_display_(self) -> None:
-        """The output has been shown already."""
+        """Display nothing in a notebook, where `torchrun` has already shown the output."""
 
 
 class TorchrunError(RuntimeError):
