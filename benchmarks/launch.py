@@ -1,6 +1,7 @@
 """Speed and memory of `launch`, side by side with other launchers. Run `make bench`.
 
 Exits with 1 if a target is missed. The machine should be otherwise idle.
+`python benchmarks/launch.py torchrun` runs only the comparison of torchrun's start methods.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ import torch.multiprocessing as mp
 
 from ddplab import LaunchError, launch
 from ddplab.launcher import forked, placement
+from ddplab.torchrun import torchrun
 
 ROOT = Path(__file__).parents[1]
 ROUNDS = 5
@@ -83,6 +85,28 @@ def compare_launchers() -> None:
         report(rival, f"{median[rival]:.3f} s, {ratio:.2f} times", f"{least} times", ratio >= least)
     met = median["first"] <= median["mp.spawn"]
     report("first launch", f"{median['first']:.2f} s", "one mp.spawn", met)
+
+
+def compare_torchruns() -> None:
+    """`ddplab.torchrun.torchrun` from the warm fork server, against the stock command."""
+    forking = partial(torchrun, one_step.__file__, start_method="fork")
+    forking()  # starts the fork server
+    two_nodes = {"nnodes": 2, "nproc_per_node": 1}
+    jobs: dict[str, Callable[[], object]] = {
+        "warm": forking,
+        "command": with_torchrun,
+        "warm, 2 nodes": partial(forking, **two_nodes),
+        "command, 2 nodes": partial(forking, **two_nodes, start_method="spawn"),
+    }
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, job in jobs.items():
+            times[name].append(seconds(job))
+    for nodes in ("", ", 2 nodes"):
+        warm, command = (statistics.median(times[name + nodes]) for name in ("warm", "command"))
+        report(f"warm torchrun, 2 ranks{nodes}", f"{warm:.3f} s")
+        ratio = command / warm
+        report("  the stock command", f"{command:.3f} s, {ratio:.2f} times", "5 times", ratio >= 5)
 
 
 def time_diagnoses() -> None:
@@ -178,11 +202,13 @@ def main() -> None:
         f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, torch {torch.__version__}"
     )
-    compare_launchers()
-    time_diagnoses()
-    time_checks()
-    measure_memory()
-    soak()
+    compare_torchruns()
+    if sys.argv[1:] != ["torchrun"]:
+        compare_launchers()
+        time_diagnoses()
+        time_checks()
+        measure_memory()
+        soak()
     sys.exit(bool(missed))
 
 
