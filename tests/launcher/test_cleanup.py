@@ -75,7 +75,11 @@ def test_after_a_result(program, tmp_path):
 
 @pytest.mark.parametrize(
     ("finish", "kind"),
-    [(lambda: 1 / 0, "exception"), (lambda: os._exit(3), "died"), ("hold_the_gil", "timeout")],
+    [
+        (lambda: 1 / 0, "exception"),
+        (lambda: os._exit(3), "died"),
+        pytest.param("hold_the_gil", "timeout", marks=pytest.mark.slow),
+    ],
 )
 def test_after_a_failure(program, tmp_path, finish, kind):
     with pytest.raises(LaunchError) as failure:
@@ -85,6 +89,7 @@ def test_after_a_failure(program, tmp_path, finish, kind):
     assert launch(lambda: 1).results == [1, 1]
 
 
+@pytest.mark.slow
 def test_after_the_server_is_killed(program, tmp_path):
     def kill_the_server():
         if os.environ["RANK"] == "0":
@@ -104,7 +109,7 @@ def start_a_hang(kernel, folder, method):
     return Notes(folder)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_after_an_interrupt_and_then_a_killed_kernel(tmp_path, method):
     with kernel_in(tmp_path) as kernel:
         kernel.run(PROGRAM)
@@ -123,6 +128,7 @@ def test_after_an_interrupt_and_then_a_killed_kernel(tmp_path, method):
             os.kill(int(forked.stream("stdout")), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_after_a_restart(tmp_path):
     with kernel_in(tmp_path) as kernel:
         kernel.run(PROGRAM)

@@ -23,7 +23,7 @@ def total_of_ranks():
     return total.item()
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, 16])
+@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(16, marks=pytest.mark.slow)])
 def test_ranks_are_real_and_connected(world_size):
     run = launch(lambda: (os.getpid(), total_of_ranks()), world_size=world_size)
     pids, totals = zip(*run.results, strict=True)
@@ -49,6 +49,7 @@ def test_a_rank_can_join_leave_and_join_again():
     assert launch(twice, init=False, world_size=3).results == [[False, 3, 3, 3]] * 3
 
 
+@pytest.mark.slow
 def test_a_rank_that_leaves_at_once_breaks_no_peer():
     for _ in range(15):
         assert launch(dist.destroy_process_group, world_size=4).results == [None] * 4
@@ -109,6 +110,7 @@ def test_threads_can_launch_at_the_same_time():
     assert [run.results[0] for run in runs] == [1, 3, 6]
 
 
+@pytest.mark.slow
 def test_fresh_interpreters_work_and_do_not_share_a_hash_seed(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
 
@@ -124,6 +126,7 @@ def test_fresh_interpreters_work_and_do_not_share_a_hash_seed(monkeypatch):
     assert [call.op for call in run.trace[1]] == ["all_reduce"]
 
 
+@pytest.mark.slow
 def test_a_fresh_interpreters_crash_is_diagnosed():
     def crash():
         if dist.get_rank() == 1:

@@ -54,7 +54,7 @@ def test_a_returned_instance_leaves_the_kernels_class_alone(kernel):
     assert reply.text == "True kernel 2\n"
 
 
-@pytest.mark.parametrize("workers", ["fork", "spawn"])
+@pytest.mark.parametrize("workers", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_plain_pickle_and_loader_workers_find_notebook_classes(kernel, workers):
     reply = kernel.run(f"""
 class Squares(torch.utils.data.Dataset):
@@ -95,6 +95,7 @@ def test_a_long_run_shows_progress_and_then_removes_it(kernel):
     assert updates[-1] == {}
 
 
+@pytest.mark.slow
 def test_batch_runners_get_no_progress(kernel):
     reply = kernel.run(LONG_RUN)
     assert reply.of("update_display_data") == []

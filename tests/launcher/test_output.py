@@ -42,6 +42,7 @@ def test_labels_line_up_past_ten_ranks():
     assert labelled([["a"], *[[]] * 9, ["b"]]) == ["[rank  0] a", "[rank 10] b"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not on PATH")
 @pytest.mark.parametrize("streamed", [False, True])
 def test_ranks_print_nothing_more_on_a_machine_that_is_offline(tmp_path, streamed):

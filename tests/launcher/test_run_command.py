@@ -47,6 +47,7 @@ if __name__ == "__main__":
     assert (tmp_path / "log1").read_text() == "never closed, thread"
 
 
+@pytest.mark.slow
 def test_a_hang_is_explained_and_drawn(tmp_path):
     source = (CASES / "uneven_batches.py").read_text() + JOIN + "main()"
     code, _, err = finish(start(tmp_path, source, "--timeline", "hang.png", "train.py"))
@@ -56,6 +57,7 @@ def test_a_hang_is_explained_and_drawn(tmp_path):
     assert (tmp_path / "hang.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_silent_bug_is_reported_without_failing(tmp_path):
     source = (CASES / "missing_set_epoch.py").read_text() + JOIN + "main()"
     code, _, err = finish(start(tmp_path, source, "train.py"))
@@ -63,6 +65,7 @@ def test_a_silent_bug_is_reported_without_failing(tmp_path):
     assert "The shuffle repeats" in err
 
 
+@pytest.mark.slow
 def test_output_streams_and_an_interrupt_shows_where_each_rank_stood(tmp_path):
     source = "import time\nwhile True:\n    print('working') or time.sleep(600)\n"
     process = start(tmp_path, source, "-n", "1", "train.py")

@@ -39,6 +39,7 @@ def printed(code, folder):
     return [int(line.split("] ")[-1]) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_only_ranks_that_outnumber_the_cores_stop_preempting(tmp_path):
     crowded, alone, caller = printed(LAUNCHES, tmp_path)
     assert (crowded, alone, caller) == (os.SCHED_BATCH, os.SCHED_OTHER, os.SCHED_OTHER)
@@ -55,6 +56,7 @@ os._exit(0)
     assert printed(code, tmp_path) == [os.SCHED_IDLE]
 
 
+@pytest.mark.slow
 def test_a_script_is_scheduled_as_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text("import os\nprint(os.sched_getscheduler(0))")
     assert printed(SCRIPT, tmp_path) == [os.SCHED_OTHER] * 2

@@ -50,7 +50,7 @@ def test_tensors_of_any_kind_come_back_equal(tensor):
     torch.testing.assert_close(launch(lambda x: x, tensor, world_size=1).results[0], tensor)
 
 
-def test_a_view_does_not_ship_its_storage():
+def test_a_view_is_sent_without_its_storage():
     assert len(pack_call(print, (torch.zeros(1_000_000)[:2],)).code) < 2000
     returned = launch(lambda: torch.arange(1_000_000)[5:7]).results[0]
     assert (returned.tolist(), returned.untyped_storage().nbytes()) == ([5, 6], 16)
@@ -100,6 +100,7 @@ def test_a_module_that_is_not_on_the_path_travels_by_value(tmp_path, monkeypatch
     assert type(launch(module.main).results[0]) is module.Box
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_runs_once_beside_files_named_like_our_imports(tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "torch.py").write_text("raise SystemExit('shadowed')")

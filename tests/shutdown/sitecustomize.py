@@ -2,6 +2,8 @@
 
 Such a rank can abort or hang at its end, as `ddplab.safe_exit` explains, but only when one of
 gloo's threads is late. This makes that rare failure a certain one.
+
+Python loads this file as it starts, so it guards the stock command's ranks and not forked ones.
 """
 
 import atexit

@@ -33,6 +33,7 @@ def python(source, **env):
     return subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "ends_them"),
     [
@@ -61,9 +62,12 @@ def leave_before_the_model_goes():
     return before, gloo_threads()
 
 
-def test_a_students_model_is_never_the_last_to_hold_a_group():
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_students_model_is_never_the_last_to_hold_a_group(start_method):
     (launched,) = launch(leave_before_the_model_goes, world_size=1, init=False).results
-    (under_torchrun,) = call_under_torchrun(leave_before_the_model_goes, world_size=1).results
+    (under_torchrun,) = call_under_torchrun(
+        leave_before_the_model_goes, world_size=1, start_method=start_method
+    ).results
     for before, after in (launched, under_torchrun):
         assert before
         assert after == before
@@ -72,11 +76,11 @@ def test_a_students_model_is_never_the_last_to_hold_a_group():
 @pytest.mark.parametrize(
     ("ending", "status", "last_error"),
     [
-        ("pass", 0, []),
-        ("sys.exit()", 0, []),
+        pytest.param("pass", 0, [], marks=pytest.mark.slow),
+        pytest.param("sys.exit()", 0, [], marks=pytest.mark.slow),
         ("sys.exit(3)", 3, []),
-        ("sys.exit('no data')", 1, ["no data"]),
-        ("1 / 0", 1, ["ZeroDivisionError: division by zero"]),
+        pytest.param("sys.exit('no data')", 1, ["no data"], marks=pytest.mark.slow),
+        pytest.param("1 / 0", 1, ["ZeroDivisionError: division by zero"], marks=pytest.mark.slow),
     ],
 )
 def test_a_safe_exit_keeps_output_and_status_and_skips_the_shutdown(ending, status, last_error):
@@ -90,6 +94,7 @@ def test_a_safe_exit_keeps_output_and_status_and_skips_the_shutdown(ending, stat
     assert done.stderr.splitlines()[-1:] == last_error
 
 
+@pytest.mark.slow
 def test_a_safe_exit_refuses_to_end_a_notebooks_kernel(tmp_path):
     with kernel_in(tmp_path) as kernel:
         cell = "from ddplab.safe_exit import safe_exit\nwork = 7\nwith safe_exit():\n    work = 0"
