@@ -16,7 +16,7 @@ from ddplab.course import (
     was_opened,
     welcome,
 )
-from ddplab.course.copying import Difference, copy_lessons, fresh_copy
+from ddplab.course.copying import LessonDifference, copy_lessons, fresh_copy
 from ddplab.course.progress import progress as show_progress
 from ddplab.launcher.run import LaunchError
 from ddplab.launcher.script import run_script
@@ -58,7 +58,7 @@ def start(
         open_lab(folder, None if was_opened(folder) else Path(welcome.NAME), port, browser)
 
 
-def _explain(difference: Difference) -> str:
+def _explain(difference: LessonDifference) -> str:
     return {
         (True, False): "it has your edits.",
         (False, True): "a new version is installed. You haven't edited yours.",
@@ -98,9 +98,9 @@ def doctor(
     """Test this machine, and give the remedy for each problem. Exits with 1 if there is one."""
     from ddplab.checkup.examination import examine
 
-    report = examine(ranks)
-    print(report.text())
-    if report.count("problem"):
+    checkup = examine(ranks)
+    print(checkup.text())
+    if checkup.count("problem"):
         raise typer.Exit(1)
 
 

@@ -84,7 +84,7 @@ def _options(line: str) -> dict[str, Any]:
 
 
 def _compile(cell: str) -> CodeType:
-    """Under the running cell's number, with the magic's own line counted as line 1."""
+    """The cell's code, named after the running cell, with the magic's own line as line 1."""
     compiler = shell().compile
     names = (
         compiler.format_code_name(frame.f_code.co_filename)

@@ -60,18 +60,18 @@ def test_an_upgrade_adds_lessons_and_tells_whose_each_difference_is(installed, m
             "04_d": "a new version is installed, and yours has your edits.",
         }
     after = snapshot(mine)
-    assert [name.name for name in before if before[name] != after[name]] == [copying.RECORD]
+    assert [name.name for name in before if before[name] != after[name]] == [copying.FILE_NAME]
     assert (mine / "05_e/05_e.ipynb").exists()
 
 
 @pytest.mark.parametrize(("record", "replaced"), [("{", True), ('{"version": 2}', False)])
 def test_without_a_usable_record_it_does_not_guess(mine, record, replaced):
-    (mine / copying.RECORD).write_text(record)
+    (mine / copying.FILE_NAME).write_text(record)
     write(mine, "02_b", "my answer")
     assert kept(mine) == {
         "02_b": "it differs from the installed version, by your edits or by an upgrade."
     }
-    assert ((mine / copying.RECORD).read_text() != record) == replaced
+    assert ((mine / copying.FILE_NAME).read_text() != record) == replaced
 
 
 def test_every_fresh_copy_keeps_the_whole_old_folder(installed, mine):

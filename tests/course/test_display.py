@@ -48,7 +48,7 @@ def test_any_text_is_shown_and_never_becomes_markup(words):
     pages = (
         views.note_html(words),
         markup.lanes([words]),
-        views.diagnosis_html(diagnosis(7, 9, words)),
+        views.problem_html(diagnosis(7, 9, words)),
     )
     for page in map(Page, pages):
         assert "img" not in page.tags and page.open == []
@@ -71,7 +71,7 @@ def test_nbval_forgives_the_cell_number_in_both_forms_and_nothing_else():
     rules = configparser.ConfigParser()
     rules.read(REPOSITORY / "tests/masters/nbval.cfg")
     rule = rules["cell number"]
-    for form in (views.diagnosis_html, lambda found: str(found).splitlines()[1]):
+    for form in (views.problem_html, lambda found: str(found).splitlines()[1]):
         same, renumbered, moved = (
             re.sub(rule["regex"], rule["replace"], form(diagnosis(*place)))
             for place in ((7, 9), (12, 9), (7, 8))

@@ -53,13 +53,13 @@ def test_every_damaged_file_is_kept_and_named(tmp_path):
         name = f"ddplab-progress.damaged-{number}.json"
         assert name in progress_file.read(tmp_path).notice
         assert (tmp_path / name).read_bytes() == content
-        assert progress_file.read(tmp_path) == progress_file.Saved()
+        assert progress_file.read(tmp_path) == progress_file.StoredProgress()
 
 
 def test_a_write_tells_of_the_damaged_file_that_it_replaces(tmp_path):
     (tmp_path / progress_file.FILE_NAME).write_text("{")
     assert "damaged" in progress_file.write(tmp_path, "s", "k", 1)
-    assert progress_file.read(tmp_path) == progress_file.Saved({"s": {"k": 1}})
+    assert progress_file.read(tmp_path) == progress_file.StoredProgress({"s": {"k": 1}})
 
 
 def test_a_newer_file_is_left_alone(tmp_path):

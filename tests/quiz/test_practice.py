@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from ddplab.course import progress_file
 from ddplab.quiz import QuestionError, markup, practice, static
-from ddplab.quiz.attempts import State, from_json, to_json
+from ddplab.quiz.attempts import AttemptHistory, from_json, to_json
 from ddplab.quiz.load import load
-from ddplab.quiz.runner import Outcome
+from ddplab.quiz.runner import ExperimentResult
 from tests.kernels import kernel_in
 from tests.quiz.samples import HOSTILE, write_questions
 
@@ -103,9 +103,9 @@ def test_attempts_count_where_they_cannot_be_saved(ask, tmp_path):
 @quickly
 @given(st.lists(st.integers(0, 3), max_size=8))
 def test_any_history_is_counted_and_survives_reordered_options(questions, picks):
-    question, state = questions["pick"], State()
+    question, state = questions["pick"], AttemptHistory()
     for pick in picks:
-        state = state.after((pick,), pick == 3, Outcome(False, "out", "err"))
+        state = state.after((pick,), pick == 3, ExperimentResult(False, "out", "err"))
     counted = list(dict.fromkeys(picks))[:3]
     assert state.solved == (3 in counted)
     assert state.attempts == (counted.index(3) + 1 if state.solved else len(counted))

@@ -6,7 +6,7 @@ from ddplab.analysis.history import RunHistory
 
 
 def plain_failure(history: RunHistory) -> Diagnosis | None:
-    """What PyTorch alone would have shown."""
+    """The error or the death that PyTorch alone would have shown, if there is one."""
     return (
         crashes.exception(history)
         or crashes.death(history)
@@ -15,10 +15,10 @@ def plain_failure(history: RunHistory) -> Diagnosis | None:
 
 
 def root_cause(history: RunHistory) -> Diagnosis | None:
-    """What has doomed the run so far, if anything has.
+    """The diagnosis of what has gone wrong first, if anything has.
 
-    Each kind can bring about those after it: a mismatch aborts a rank or feeds it garbage, and
-    a rank that fails leaves its peers waiting or breaks their connections.
+    Each kind can bring about those after it: a mismatch aborts a rank or feeds it garbage, and a
+    rank that fails leaves its peers waiting or breaks their connections.
     """
     return (
         hangs.mismatch(history)

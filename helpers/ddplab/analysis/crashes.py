@@ -14,7 +14,10 @@ _CALLERS_SHOWN = 3
 
 
 def exception(history: RunHistory, *, victims: bool = False) -> Diagnosis | None:
-    """The lowest rank's error, once, naming the other ranks that raised it at the same line."""
+    """The diagnosis of the ranks that raised, which quotes the lowest rank's error.
+
+    An error that only says that a peer has gone counts only with `victims`.
+    """
     raised = {
         rank: known.ending
         for rank, known in enumerate(history.ranks)
@@ -50,6 +53,7 @@ def _lost_peer(error: Raised) -> bool:
 
 
 def death(history: RunHistory) -> Diagnosis | None:
+    """The diagnosis of the ranks whose processes ended without a result, if there are any."""
     dead = {
         r: known.ending for r, known in enumerate(history.ranks) if isinstance(known.ending, Died)
     }

@@ -42,7 +42,7 @@ class Evidence:
 
 
 class Problem:
-    """The layout that diagnoses and findings share."""
+    """The base of `Diagnosis` and `Finding`: a cause, evidence and advice, and their text form."""
 
     cause: str
     evidence: tuple[Evidence, ...]
@@ -113,6 +113,7 @@ def name_call(call: Call) -> str:
 
 
 def of_call(call: Call) -> Evidence:
+    """The row of evidence for one rank's call."""
     return Evidence((call.rank,), name_call(call), call.site, call.origin, (call,))
 
 

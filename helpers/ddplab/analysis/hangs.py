@@ -43,6 +43,7 @@ _DIFFERENCES = {
 
 
 def mismatch(history: RunHistory) -> Diagnosis | None:
+    """The diagnosis of the earliest calls that should have matched and don't, if there are any."""
     if not history.pairing.mismatches:
         return None
     matched = min(history.pairing.mismatches, key=lambda calls: min(_starts(calls)))
@@ -94,6 +95,7 @@ def _wrong_place(matched: MatchedCalls, world_size: int) -> Diagnosis:
 
 
 def deadlock(history: RunHistory) -> Diagnosis | None:
+    """The diagnosis of ranks that wait for each other or for one that has returned, if any do."""
     held = stuck_calls(history) | abandoned_calls(history)
     if not held:
         return None

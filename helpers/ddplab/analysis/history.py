@@ -1,4 +1,4 @@
-"""Where every rank stands, built up from the events that the ranks send."""
+"""What each rank has done so far, built up from the events that the ranks send."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ TRACE_LIMIT = 10_000
 
 @dataclass
 class RankHistory:
-    """All that is known of one rank."""
+    """One rank's calls and spans, what it waits for, and how it ended."""
 
     pid: int | None = None
     calls: dict[int, Call] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class RankHistory:
 
 
 class RunHistory:
-    """The ranks of one launch, and how their calls pair up."""
+    """The history of every rank of a run, and how their calls pair up."""
 
     def __init__(self, world_size: int) -> None:
         self.ranks = [RankHistory() for _ in range(world_size)]

@@ -43,7 +43,10 @@ def _compatible(a: Shape, b: Shape) -> bool:
 
 
 class Pairing:
-    """A group pairs collectives by position, and sends with recvs in the order they were made."""
+    """The calls that still lack their peers, and those that met peers which differ from them.
+
+    A group pairs collectives by position, and sends with recvs in the order they were made.
+    """
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size

@@ -1,4 +1,4 @@
-"""Which ranks can never go on. The answer follows from the history, not from a clock."""
+"""Which ranks can never go on, judging by their calls and waits alone."""
 
 from ddplab.analysis.history import RunHistory
 from ddplab.trace.events import GROUP_CREATION, POINT_TO_POINT, Call, Rank, Returned

@@ -7,5 +7,5 @@ def doctor(ranks: int | None = None) -> None:
     """Test this machine. With `ranks`, also test that so many ranks can each have a GPU."""
     from ddplab.checkup.examination import examine  # which every rank would otherwise import
 
-    report = examine(ranks)
-    show(report.text(), report.html())
+    checkup = examine(ranks)
+    show(checkup.text(), checkup.html())

@@ -13,7 +13,7 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class TorchBuild:
-    """The CUDA version that it was built for, if any, and how many GPUs it counts."""
+    """The installed PyTorch: its CUDA version, if any, whether it has NCCL, and its GPU count."""
 
     cuda: str | None
     nccl: bool
@@ -49,7 +49,10 @@ def _names(entry: str, gpu: Gpu) -> bool:
 def examine(
     gpus: Sequence[Gpu], torch: TorchBuild, env: Mapping[str, str], ranks: int | None, pid: int
 ) -> Iterator[Remark]:
-    """The course needs no GPU, so an obstacle is a problem only to someone who names `ranks`."""
+    """Remarks on whatever keeps these GPUs from taking a rank each.
+
+    The course needs no GPU, so an obstacle is a problem only to someone who names `ranks`.
+    """
     bad: Status = "problem" if ranks else "caution"
     names = sorted({gpu.name for gpu in gpus})
     yield Remark("ok", "GPUs", f"{len(gpus)} ({', '.join(names)}), driver {gpus[0].driver}")

@@ -1,12 +1,11 @@
-"""Running every examination, and showing the outcome."""
+"""The doctor's examinations in order, and their result as text and as HTML."""
 
 import os
 import shutil
-import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ddplab.analysis.words import counted
+from ddplab.analysis.words import counted, text_table
 from ddplab.checkup import devices, machine, nvidia, slurm, software
 from ddplab.checkup.remark import Remark
 from ddplab.display import Tone
@@ -15,7 +14,9 @@ from ddplab.launcher.arguments import MAX_WORLD_SIZE
 
 
 @dataclass(frozen=True)
-class Report:
+class Checkup:
+    """Everything that the doctor found."""
+
     remarks: tuple[Remark, ...]
 
     def count(self, status: str) -> int:
@@ -28,13 +29,14 @@ class Report:
         return f"{verdict}, with {counted(cautions, 'caution')}." if cautions else f"{verdict}."
 
     def text(self) -> str:
-        width = max(len(remark.topic) for remark in self.remarks)
-        lines = []
+        rows = []
         for remark in self.remarks:
-            body = "\n".join(filter(None, [remark.text, remark.remedy]))
-            start = f"{remark.status:8} {remark.topic:{width}}  "
-            lines.append(start + textwrap.indent(body, " " * len(start)).lstrip())
-        return "\n".join([*lines, "", self.summary])
+            first, *more = [*remark.text.splitlines(), *remark.remedy.splitlines()]
+            rows += [
+                (f"{remark.status:7}", remark.topic, first),
+                *(("", "", line) for line in more),
+            ]
+        return f"{text_table(rows)}\n\n{self.summary}"
 
     def html(self) -> str:
         rows = [
@@ -50,7 +52,8 @@ class Report:
         return card("fail" if self.count("problem") else tone, body)
 
 
-def examine(ranks: int | None = None) -> Report:
+def examine(ranks: int | None = None) -> Checkup:
+    """Run every examination. With `ranks`, also test that so many ranks can each have a GPU."""
     if ranks is not None and (type(ranks) is not int or ranks < 1):
         raise ValueError(f"ranks must be a whole number, 1 or more, not {ranks!r}.")
     steps: dict[str, Callable[[], Iterator[Remark]]] = {
@@ -70,10 +73,11 @@ def examine(ranks: int | None = None) -> Report:
             text = f"This can't be examined: {type(error).__name__}: {error}"
             remedy = "Mend the file or reinstall the package that it names, or install afresh."
             remarks.append(Remark("problem", topic, text, remedy))
-    return Report(tuple(remarks))
+    return Checkup(tuple(remarks))
 
 
 def gpus(ranks: int | None) -> Iterator[Remark]:
+    """Remarks on the GPUs and on Slurm's grant and, with `ranks`, on an all-reduce over NCCL."""
     remarks = []
     try:
         found = nvidia.survey() or []

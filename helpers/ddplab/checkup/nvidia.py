@@ -1,4 +1,4 @@
-"""Asking nvidia-smi what there is. It is only ever asked to report."""
+"""This machine's GPUs, as nvidia-smi reports them. Nothing here changes a setting."""
 
 import re
 import shutil
@@ -17,6 +17,8 @@ class SmiFailed(Exception):
 
 @dataclass(frozen=True)
 class Process:
+    """A process that holds memory on a GPU."""
+
     pid: str
     mebibytes: str
     name: str
@@ -24,7 +26,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Gpu:
-    """`instances` are the UUIDs of its MIG devices."""
+    """One GPU. `instances` are the UUIDs of its MIG devices."""
 
     index: int
     uuid: str
@@ -37,7 +39,7 @@ class Gpu:
 
 
 def survey() -> list[Gpu] | None:
-    """None on a machine without nvidia-smi."""
+    """This machine's GPUs, or None if it has no nvidia-smi."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return None
@@ -86,6 +88,6 @@ def parse(gpus: str, processes: str, listing: str) -> list[Gpu]:
 
 
 def _rows(text: str, width: int) -> list[list[str]]:
-    """Nothing is quoted, so the one field that may hold a comma is asked for last."""
+    """The CSV rows that have `width` fields. Only the last field may hold a comma."""
     rows = ([field.strip() for field in line.split(",", width - 1)] for line in text.splitlines())
     return [row for row in rows if len(row) == width]

@@ -8,7 +8,10 @@ Status = Literal["ok", "note", "caution", "problem"]
 
 @dataclass(frozen=True)
 class Remark:
-    """A caution may get in the way, and a problem will. Both have a remedy."""
+    """What the doctor found on one topic.
+
+    A caution may get in the way, and a problem will. Both have a remedy.
+    """
 
     status: Status
     topic: str

@@ -1,4 +1,4 @@
-"""Where the lessons are, and JupyterLab on a student's copy of them."""
+"""The student's folder of lessons: finding it, and opening JupyterLab on it."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ class StartError(Exception):
 
 
 def lessons_folder() -> Path:
-    """A wheel carries the student notebooks; an editable install finds them in its checkout."""
+    """The installed student notebooks: in the wheel, or in an editable install's checkout."""
     for folder in (PACKAGE / "lessons", PACKAGE.parent.parent / "notebooks"):
         if any(folder.glob("*/*.ipynb")):
             return folder
@@ -39,7 +39,7 @@ def find_course(folder: str | os.PathLike[str] | None) -> Path:
 
 
 def was_opened(folder: Path) -> bool:
-    """JupyterLab makes a checkpoint of each notebook that it opens."""
+    """Whether JupyterLab has opened a notebook here, which leaves a checkpoint."""
     return any(any(folder.glob(f"{depth}.ipynb_checkpoints")) for depth in ("", "*/"))
 
 

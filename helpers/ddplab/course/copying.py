@@ -1,6 +1,6 @@
 """Copying lessons to a student, never over a file, and telling their edits from an upgrade's.
 
-The folder's record holds a fingerprint of each file as it was copied:
+The folder's .ddplab-copied.json holds a fingerprint of each file as it was copied:
 
     {"version": 1, "files": {"01_process_groups/01_process_groups.ipynb": "<sha256>"}}
 """
@@ -18,13 +18,15 @@ from ddplab.course import StartError, atomic, welcome
 from ddplab.course.folders import is_instructors
 from ddplab.course.outline import cells, lesson_names
 
-RECORD = ".ddplab-copied.json"
-VERSION = 1
+FILE_NAME = ".ddplab-copied.json"
 
 
 @dataclass(frozen=True)
-class Difference:
-    """A lesson that is not as installed. Neither flag is set if there is no record to tell by."""
+class LessonDifference:
+    """A lesson that differs from the installed one, by a student's edit or by an upgrade.
+
+    Neither flag is set if there is no stored fingerprint to tell by.
+    """
 
     lesson: str
     edited: bool
@@ -32,15 +34,17 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Copied:
+class CopyResult:
+    """The files that were added, and the lessons that were there already and differ."""
+
     added: list[str]
-    differences: list[Difference]
+    differences: list[LessonDifference]
 
 
-def copy_lessons(lessons: Path, target: Path) -> Copied:
+def copy_lessons(lessons: Path, target: Path) -> CopyResult:
     """Copy the files that `target` lacks, and compare those that it has."""
     _refuse_instructors(lessons, target)
-    record = _read_record(target)
+    known = _read_fingerprints(target)
     added: list[str] = []
     differing: dict[str, list[tuple[bool, bool]]] = {}
     for name, content in _originals(lessons).items():
@@ -49,17 +53,17 @@ def copy_lessons(lessons: Path, target: Path) -> Copied:
                 added.append(name)
             theirs, ours = _fingerprint((target / name).read_bytes()), _fingerprint(content)
         if theirs == ours:
-            record[name] = ours
+            known[name] = ours
         else:
-            then = record.get(name)
+            then = known.get(name)
             flags = (then not in (None, theirs), then not in (None, ours))
             differing.setdefault(_lesson_of(name), []).append(flags)
-    _write_record(target, record)
+    _write_fingerprints(target, known)
     differences = [
-        Difference(lesson, *map(any, zip(*flags, strict=True)))
+        LessonDifference(lesson, *map(any, zip(*flags, strict=True)))
         for lesson, flags in differing.items()
     ]
-    return Copied(added, differences)
+    return CopyResult(added, differences)
 
 
 def fresh_copy(lessons: Path, target: Path, wanted: str) -> tuple[Path, Path | None]:
@@ -75,12 +79,12 @@ def fresh_copy(lessons: Path, target: Path, wanted: str) -> tuple[Path, Path | N
         for name, content in files.items():
             _create(draft.parent / name, content)
     fingerprints = {name: _fingerprint(content) for name, content in files.items()}
-    _write_record(target, _read_record(target) | fingerprints)
+    _write_fingerprints(target, _read_fingerprints(target) | fingerprints)
     return place, kept
 
 
 def _choose(names: list[str], wanted: str) -> str:
-    """By name or by number."""
+    """The lesson that `wanted` names, by its name or by its number."""
     for name in names:
         if wanted.rstrip("/") == name or name.startswith(f"{wanted:0>2}_"):
             return name
@@ -108,34 +112,35 @@ def _lesson_of(name: str) -> str:
 
 
 def _fingerprint(content: bytes) -> str:
-    """Of a notebook, only the text counts: running it and saving is no edit."""
+    """A hash of a file. Of a notebook only the text counts, so running it is no edit."""
     if (found := cells(content)) is not None:
         content = json.dumps([(kind, text) for kind, text, _ in found if text]).encode()
     return hashlib.sha256(content).hexdigest()
 
 
-def _document(target: Path) -> object:
+def _read_fingerprints(target: Path) -> dict[str, str]:
+    """The fingerprints that were stored, or none if they can't be read."""
+    from ddplab.course.schema import CopiedFile, Damaged, NewerVersion
+
     try:
-        return json.loads((target / RECORD).read_bytes())
-    except (OSError, ValueError):
-        return None
+        return CopiedFile.parse((target / FILE_NAME).read_bytes()).files
+    except (OSError, Damaged, NewerVersion):
+        return {}
 
 
-def _read_record(target: Path) -> dict[str, str]:
-    match _document(target):
-        case {"version": 1, "files": dict(files)}:
-            return files
-    return {}
+def _write_fingerprints(target: Path, files: dict[str, str]) -> None:
+    """Store the fingerprints, unless a later ddplab's are there."""
+    from ddplab.course.schema import VERSION, CopiedFile, Damaged, NewerVersion
 
-
-def _write_record(target: Path, files: dict[str, str]) -> None:
-    match _document(target):
-        case {"version": int(version)} if version > VERSION:
-            return
-    # Without the record only the wording of a later report suffers.
+    try:
+        with contextlib.suppress(OSError, Damaged):
+            CopiedFile.parse((target / FILE_NAME).read_bytes())
+    except NewerVersion:
+        return
+    # Without the file only the wording of a later report suffers.
     with contextlib.suppress(OSError):
         document = json.dumps({"version": VERSION, "files": files}, indent=1, sort_keys=True)
-        atomic.replace_file(target / RECORD, document.encode() + b"\n")
+        atomic.replace_file(target / FILE_NAME, document.encode() + b"\n")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Whether this kernel is a student's, at work in their own copy of a lesson."""
+"""Telling a student's copy of a lesson from the instructor's folders."""
 
 import os
 from pathlib import Path
@@ -20,6 +20,7 @@ def students_folder() -> Path | None:
 
 
 def is_instructors(folder: Path) -> bool:
+    """Whether `folder` lies in one of an nbgrader course's own folders, such as source/."""
     return any(
         step.name in _INSTRUCTORS and os.path.isfile(step.parent / "nbgrader_config.py")
         for step in (folder, *folder.parents)

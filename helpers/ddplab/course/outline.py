@@ -9,7 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Outline:
-    """`tasks` are the ids of its exercises and graded `questions`, in the notebook's order."""
+    """A lesson's title, its goals and what it asks.
+
+    `tasks` are the ids of its exercises and graded `questions`, in the notebook's order.
+    """
 
     name: str
     title: str
@@ -39,7 +42,7 @@ def cells(content: bytes) -> list[tuple[str, str, dict[str, Any]]] | None:
 
 
 def outline(folder: Path) -> Outline | None:
-    """None if the folder's notebook is missing or unreadable."""
+    """The outline of the lesson in `folder`, or None if its notebook is missing or unreadable."""
     try:
         found = cells((folder / f"{folder.name}.ipynb").read_bytes())
     except OSError:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ddplab.analysis.words import text_table
 from ddplab.course import find_course, lessons_folder, progress_file
 from ddplab.course.outline import Outline, lesson_names, outline
 from ddplab.display import show, show_note
@@ -16,6 +17,8 @@ _HEADINGS = ("Lesson", "Exercises passed", "Questions answered", "Practice solve
 
 @dataclass(frozen=True)
 class Count:
+    """How many of a lesson's exercises or questions are done."""
+
     done: int
     total: int
 
@@ -25,10 +28,10 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One lesson. `next` is None when nothing is left to do there."""
+class LessonProgress:
+    """How far a student is in one lesson. `next` is None when nothing is left to do there."""
 
-    lesson: Outline
+    outline: Outline
     exercises: Count
     questions: Count
     practice: Count
@@ -43,20 +46,21 @@ class Standing:
 def progress(folder: str | os.PathLike[str] | None = None) -> None:
     """Show the exercises passed, the questions answered and what is next. Runs nothing."""
     course = find_course(folder)
-    lessons = standings(course)
+    lessons = course_progress(course)
     show(_text(lessons), _html(lessons, Path(os.path.relpath(course)).as_posix()))
     for lesson in lessons:
         for notice in lesson.notices:
-            show_note(f"{lesson.lesson.name}: {notice}", "caution")
+            show_note(f"{lesson.outline.name}: {notice}", "caution")
 
 
-def standings(course: Path) -> list[Standing]:
+def course_progress(course: Path) -> list[LessonProgress]:
+    """The progress in every lesson that is installed or in the student's folder."""
     installed = lessons_folder()
     names = sorted({*lesson_names(course), *lesson_names(installed)})
-    return [_standing(course / name, installed / name) for name in names]
+    return [_lesson_progress(course / name, installed / name) for name in names]
 
 
-def _standing(folder: Path, installed: Path) -> Standing:
+def _lesson_progress(folder: Path, installed: Path) -> LessonProgress:
     notices = []
     # The student's own notebook comes first, since it may be older than the installed one.
     lesson = outline(folder)
@@ -88,7 +92,7 @@ def _standing(folder: Path, installed: Path) -> Standing:
         for name in practice
         if name not in solved and not _field(tried, name, "attempts")
     ]
-    return Standing(
+    return LessonProgress(
         lesson,
         Count(len(passed), len(exercises)),
         Count(len(answered), len(lesson.questions)),
@@ -111,29 +115,28 @@ def _field(entries: dict[str, Any], key: str, field: str) -> Any:
     return entry.get(field) if isinstance(entry, dict) else None
 
 
-def _upcoming(lessons: list[Standing]) -> Standing | None:
+def _upcoming(lessons: list[LessonProgress]) -> LessonProgress | None:
     return next((lesson for lesson in lessons if lesson.next), None)
 
 
 _FINISHED = "Every exercise has passed, and every question has an answer."
 
 
-def _text(lessons: list[Standing]) -> str:
-    rows = [_HEADINGS, *((lesson.lesson.name, *lesson.counts) for lesson in lessons)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def _text(lessons: list[LessonProgress]) -> str:
+    rows = [_HEADINGS, *((lesson.outline.name, *lesson.counts) for lesson in lessons)]
     at = _upcoming(lessons)
-    return "\n".join([*lines, "", f"Next: {at.next} in {at.lesson.notebook}" if at else _FINISHED])
+    last_line = f"Next: {at.next} in {at.outline.notebook}" if at else _FINISHED
+    return f"{text_table(rows)}\n\n{last_line}"
 
 
-def _html(lessons: list[Standing], course: str) -> str:
+def _html(lessons: list[LessonProgress], course: str) -> str:
     def link(lesson: Outline) -> str:
         return f'<a href="{quote(f"{course}/{lesson.notebook}")}">{escape(lesson.title)}</a>'
 
     rows = [[f"<b>{heading}</b>" for heading in _HEADINGS]]
-    rows += [[link(lesson.lesson), *lesson.counts] for lesson in lessons]
+    rows += [[link(lesson.outline), *lesson.counts] for lesson in lessons]
     at = _upcoming(lessons)
     if at is None:
         return card("pass", f"<b>{_FINISHED}</b>{table(rows, 'font-size:14px')}")
-    headline = f"<b>Next:</b> {prose(str(at.next))} in {link(at.lesson)}"
+    headline = f"<b>Next:</b> {prose(str(at.next))} in {link(at.outline)}"
     return card("info", headline + table(rows, "font-size:14px"))

@@ -17,65 +17,64 @@ from ddplab.course import atomic
 from ddplab.course.folders import is_instructors
 
 FILE_NAME = "ddplab-progress.json"
-VERSION = 1
 
 _LOCK_SECONDS = 10
+_NEWER = (
+    f"{FILE_NAME} was written by a newer ddplab. It is left as it is, "
+    "and progress isn't saved until you upgrade."
+)
 
 Sections = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Saved:
-    """`notice` is for the student: a damaged file was set aside, or the file can't be used."""
+class StoredProgress:
+    """The content of a progress file.
+
+    `notice` is for the student: a damaged file was set aside, or the file can't be used.
+    """
 
     sections: Sections = field(default_factory=dict)
     notice: str | None = None
 
 
-class _Damaged(Exception):
-    pass
+def read(folder: str | os.PathLike[str]) -> StoredProgress:
+    """A lesson's progress. A damaged file is set aside under another name, and never deleted."""
+    from ddplab.course.schema import Damaged, NewerVersion
 
-
-class _Newer(Exception):
-    def __str__(self) -> str:
-        return (
-            f"{FILE_NAME} was written by a newer ddplab. It is left as it is, "
-            "and progress isn't saved until you upgrade."
-        )
-
-
-def read(folder: str | os.PathLike[str]) -> Saved:
     path = Path(folder, FILE_NAME)
     try:
         try:
-            return Saved(_load(path))
-        except _Damaged:
+            return StoredProgress(_load(path))
+        except Damaged:
             with _lock(path):  # and look again, since another kernel may have replaced it
                 return _load_or_set_aside(path)
-    except _Newer as newer:
-        return Saved(notice=str(newer))
+    except NewerVersion:
+        return StoredProgress(notice=_NEWER)
     except OSError as error:
-        return Saved(notice=f"{FILE_NAME} is damaged or can't be read ({_cause(error)}).")
+        return StoredProgress(notice=f"{FILE_NAME} is damaged or can't be read ({_cause(error)}).")
 
 
 def write(folder: str | os.PathLike[str], section: str, key: str, value: Any) -> str | None:
     """Store one JSON value, or delete it if it is None. Returns a notice, if there is one."""
+    from ddplab.course.schema import VERSION, NewerVersion
+
     if is_instructors(Path(folder).absolute()):
         return "Progress isn't saved in the course's own folders, whose files go to students."
     path = Path(folder, FILE_NAME)
     try:
         with _lock(path):
-            saved = _load_or_set_aside(path)
-            entries = saved.sections.setdefault(section, {})
+            stored = _load_or_set_aside(path)
+            entries = stored.sections.setdefault(section, {})
             if value is None:
                 entries.pop(key, None)
             else:
                 entries[key] = value
-            document = {"version": VERSION, "sections": saved.sections}
+            document = {"version": VERSION, "sections": stored.sections}
             atomic.replace_file(path, json.dumps(document, indent=1).encode() + b"\n")
-            return saved.notice
-    except _Newer as newer:
-        return str(newer)
+            return stored.notice
+    except NewerVersion:
+        return _NEWER
     except OSError as error:
         return f"Your progress isn't saved: {FILE_NAME} can't be written ({_cause(error)})."
 
@@ -88,29 +87,23 @@ def _lock(path: Path) -> AbstractContextManager[object]:
 
 
 def _load(path: Path) -> Sections:
+    from ddplab.course.schema import ProgressFile
+
     try:
-        document = json.loads(path.read_bytes())
+        return ProgressFile.parse(path.read_bytes()).sections
     except FileNotFoundError:
         return {}
-    except (ValueError, RecursionError) as error:
-        raise _Damaged from error
-    match document:
-        case {"version": int(version)} if version > VERSION:
-            raise _Newer
-        case {"version": 1, "sections": dict(sections)} if all(
-            isinstance(entries, dict) for entries in sections.values()
-        ):
-            return sections
-    raise _Damaged
 
 
-def _load_or_set_aside(path: Path) -> Saved:
+def _load_or_set_aside(path: Path) -> StoredProgress:
+    from ddplab.course.schema import Damaged
+
     try:
-        return Saved(_load(path))
-    except _Damaged:
+        return StoredProgress(_load(path))
+    except Damaged:
         names = (path.with_name(f"{path.stem}.damaged-{n}.json") for n in itertools.count(1))
         aside = path.rename(next(name for name in names if not os.path.lexists(name)))
-        return Saved(
+        return StoredProgress(
             notice=f"{FILE_NAME} was damaged, so this lesson's progress starts again. "
             f"The old file is kept as {aside.name}, and your notebook is untouched."
         )

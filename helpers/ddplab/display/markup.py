@@ -34,11 +34,12 @@ def prose(text: str) -> str:
 
 
 def unbroken(text: str) -> str:
+    """Text that is never wrapped."""
     return f'<span style="white-space:pre">{escape(text)}</span>'
 
 
 def card(tone: Tone, body: str) -> str:
-    """`body` is HTML."""
+    """A box in the tone's colour, with its mark, around the HTML `body`."""
     if tone not in _TONES:
         raise ValueError(f"tone must be one of {', '.join(get_args(Tone))}, not {tone!r}.")
     colour, mark, name = _TONES[tone]
@@ -51,7 +52,7 @@ def card(tone: Tone, body: str) -> str:
 
 
 def table(rows: Iterable[Sequence[str]], style: str = "") -> str:
-    """Cells are HTML. These styles undo Jupyter's, which stripe, centre and right-align."""
+    """A left-aligned table of HTML cells, without Jupyter's stripes."""
     cell = '<td style="text-align:left;vertical-align:top;padding:1px 16px 1px 0">{}</td>'
     body = "".join(
         f'<tr style="background:none">{"".join(map(cell.format, row))}</tr>' for row in rows

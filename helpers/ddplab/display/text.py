@@ -1,4 +1,4 @@
-"""The plain forms: of what ranks print, and of an error, which a notebook can only show as text."""
+"""Plain text: the ranks' labelled output, and errors, which a notebook can only show as text."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def labelled(output: Sequence[Sequence[str]]) -> list[str]:
 
 
 def error_lines(text: str) -> list[str]:
-    """For `_render_traceback_`. A person gets the cause in bold, and no word cut in two."""
+    """An error's lines for `_render_traceback_`: for a person, folded and with a bold cause."""
     lines = text.splitlines()
     if not lines or not watched_shell():
         return lines

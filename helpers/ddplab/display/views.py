@@ -27,10 +27,10 @@ def show_results(results: Sequence[Any]) -> None:
 
 
 def show_diagnosis(diagnosis: "Problem", tone: Tone = "fail") -> None:
-    show(str(diagnosis), diagnosis_html(diagnosis, tone))
+    show(str(diagnosis), problem_html(diagnosis, tone))
 
 
-def diagnosis_html(diagnosis: "Problem", tone: Tone = "fail") -> str:
+def problem_html(diagnosis: "Problem", tone: Tone = "fail") -> str:
     rows = [evidence.cells() for evidence in diagnosis.evidence]
     used = [any(column) for column in zip(*rows, strict=True)]
     cells = [
@@ -48,7 +48,7 @@ def show_note(text: str, tone: Tone = "info") -> None:
 
 
 def note_html(text: str, tone: Tone = "info") -> str:
-    """The first line is the headline. Indented lines are evidence, and keep their columns."""
+    """A note as a card. Its first line is the headline, and indented lines keep their columns."""
     if "\n" in text:
         return card(tone, _headed(text))
     subject, colon, rest = text.partition(": ")

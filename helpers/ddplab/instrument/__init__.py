@@ -1,1 +1,1 @@
-"""What runs inside a rank to watch it, and every patch of torch."""
+"""The code that runs inside a rank to record what it does, and every patch of PyTorch."""

@@ -1,4 +1,4 @@
-"""Cheap fingerprints of parameters and samples. They read memory, and change nothing."""
+"""Cheap checksums of parameters and samples. They read memory, and change nothing."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,13 +14,17 @@ _MOST_BYTES = 4096  # of one sample's tensor; a larger one is sampled
 
 
 def is_ordinary(value: Any) -> bool:
+    """Whether `value` is a dense tensor or parameter with data that can be read directly."""
     if type(value) not in _ORDINARY or value.layout is not torch.strided:
         return False
     return not (value.is_meta or value.is_nested or value.is_quantized)
 
 
 class ParameterSum:
-    """The sum of the bit patterns: exact, and so the same in whatever order it is added up."""
+    """A parameter's checksum: call it for the sum of the present values' bit patterns.
+
+    That sum is exact, and so the same in whatever order it is added up.
+    """
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self._parameter = parameter
@@ -43,6 +47,7 @@ class ParameterSum:
 
 
 def of_value(value: Any) -> int | None:
+    """The checksum of a tensor, an array, a text or a number, and None for anything else."""
     if is_ordinary(value):
         if value.nbytes < _MOST_BYTES and value.dtype in _IN_NUMPY:  # the same bytes, sooner
             return zlib.crc32(value.numpy(force=True).tobytes())
@@ -79,4 +84,5 @@ def _columns(batch: Any) -> Iterator[Any]:
 
 
 def of_sample(parts: Sequence[Any], row: int) -> int:
+    """The checksum of one sample of a batch, given the batch's `columns`."""
     return zlib.crc32(repr([of_value(column[row]) for column in parts]).encode())

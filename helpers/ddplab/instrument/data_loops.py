@@ -1,4 +1,4 @@
-"""Watches a rank's loops over loaders and samplers, and what each loop was for."""
+"""Reports a rank's loops over a DataLoader or a sampler: what each read, and what followed it."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ from ddplab.trace.observations import DataLoop, ModelId, Observation
 
 @dataclass(eq=False)
 class _OpenLoop:
+    """What is known so far of a loop that has not been reported yet."""
+
     tally: IndexTally | StreamTally
     site: SourceLine | None
     batches: int = 0
@@ -30,7 +32,10 @@ class _OpenLoop:
 
 
 class DataLoopObserver:
-    """A loop is reported when the next one has begun, since what follows it matters too."""
+    """The hooks on loaders and samplers, which send a `DataLoop` for each loop.
+
+    A loop is reported when the next one has begun, since the calls that follow it matter too.
+    """
 
     def __init__(
         self, site: Callable[[], SourceLine | None], note: Callable[[Observation], None]
@@ -112,6 +117,7 @@ class DataLoopObserver:
         self._latest = loop
 
     def backward(self, model: ModelId | None) -> None:
+        """Note a backward pass, which synchronised the gradients of `model` if there is one."""
         loop = self._latest
         if loop and loop.awaits_backward:
             loop.awaits_backward = False
@@ -123,6 +129,7 @@ class DataLoopObserver:
             self._latest = None
 
     def call(self, call: Call) -> None:
+        """Note a collective, which may be the gather or the sum that ends an evaluation."""
         loop = self._latest
         if loop is None or loop.summed_over or call.in_backward:
             return

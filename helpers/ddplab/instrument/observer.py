@@ -1,4 +1,7 @@
-"""Watches a rank train. It adds no collective, draws no random number and changes no result."""
+"""Reports a rank's training: its forward, backward and step phases, its models and its data.
+
+It adds no collective, draws no random number and changes no result.
+"""
 
 import functools
 import threading
@@ -21,7 +24,7 @@ from ddplab.trace.observations import ModelId, Phase, Span
 
 
 class Observer:
-    """Create one in a rank, and `close` it when the function is over."""
+    """The hooks on a rank's training. Create one in a rank, and `close` it at the end."""
 
     def __init__(self, recorder: Recorder, send: Sender) -> None:
         self._now = recorder.now
@@ -48,7 +51,7 @@ class Observer:
         self._replicas.close()
 
     def _begin(self, phase: Phase) -> bool:
-        """False inside another phase or thread, where the work is not a span of its own."""
+        """Start a span, and say whether it did: inside another span or thread, it doesn't."""
         if self._span or threading.get_ident() != self._thread:
             return False
         self._span = (phase, self._now())

@@ -9,6 +9,8 @@ from ddplab.trace.events import Group, Shape
 
 
 class Operator(NamedTuple):
+    """How to read one c10d operator's arguments."""
+
     op: str  # the name in torch.distributed
     payload: str | None  # the argument that holds this rank's tensors
     common: str | None  # the argument whose shapes must be the same on every rank

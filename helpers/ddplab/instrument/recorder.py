@@ -37,14 +37,14 @@ _REPEATABLE_CALLS = 2000
 
 @dataclass(eq=False)
 class Membership:
-    """This rank in one group. `position` counts the collectives that it has made there."""
+    """This rank's place in one group. `position` counts the collectives that it has made there."""
 
     group: Group
     position: int = 0
 
 
 class Recorder:
-    """Create one in a rank, before its first group."""
+    """The hooks that report a rank's calls and waits. Create one before the rank's first group."""
 
     def __init__(self, rank: Rank, send: Sender, sites: Sites, began: float) -> None:
         # Of a call that is repeated, this gets the first, with that one's counts and time.
@@ -77,6 +77,7 @@ class Recorder:
         patch("torch.distributed:Work.wait", self._record_waits)
 
     def now(self) -> float:
+        """Seconds since the launch began."""
         return time.perf_counter() + self._clock_offset
 
     def membership(self, process_group: dist.ProcessGroup) -> Membership | None:
@@ -164,9 +165,10 @@ class Recorder:
         return index
 
     def _note_gradient_sync(self) -> None:
-        """DDP waits for its buckets in a callback that it queues after the last one.
+        """Arrange to report DDP's wait for its gradients, at the end of this backward pass.
 
-        Ours is queued first, and queues another, so the pair brackets that wait.
+        DDP waits in a callback that it queues after its last bucket. Ours is queued first, and
+        queues another, so the pair brackets that wait.
         """
         backward_pass = torch_private.backward_pass()
         if backward_pass in (-1, self._backward_pass):

@@ -1,4 +1,4 @@
-"""Watches the models that a rank wraps in DDP, so that they can be compared across ranks."""
+"""Reports checksums of the models that a rank wraps in DDP, to be compared across ranks."""
 
 import weakref
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Replica:
         return sum(map(torch_private.version, self.parameters))
 
     def synced(self) -> None:
-        """Gradients are averaged only for replicas that are equal, whoever updates them."""
+        """Report the parameters after a gradient sync, when they should be equal on every rank."""
         self.catch_up()
         version, values = self._after_step or (-1, ())
         self._steady = version == self._version()
@@ -62,6 +62,7 @@ class Replica:
         self._syncs += 1
 
     def stepped(self, site: SourceLine | None) -> None:
+        """Note an optimizer step. Its checksums are reported now, or by the next `catch_up`."""
         # Steps are named by the group's position, because under Join ranks take unequal numbers.
         position = self._member.position
         self._moment = (position, self._moment[1] + 1 if self._moment[0] == position else 1)
@@ -93,7 +94,7 @@ class Replica:
 
 
 class ReplicaObserver:
-    """All of a rank's replicas."""
+    """All of a rank's replicas, to which it passes on each forward pass, sync and step."""
 
     def __init__(self, recorder: Recorder, send: Sender) -> None:
         self._recorder = recorder
@@ -134,7 +135,7 @@ class ReplicaObserver:
             self._send.soon(Inputs(replica.model, value, self._recorder.site()))
 
     def synced(self) -> ModelId | None:
-        """Called after a backward pass in which DDP reduced gradients. Says for which model."""
+        """Note a backward pass in which DDP reduced gradients, and return for which model."""
         armed, self._armed = self._armed, []
         for replica in armed:
             replica.synced()

@@ -86,7 +86,10 @@ def _for_user_code(replacement: Callable[..., Any], original: Any) -> Callable[.
 
 
 class _IndexMeansCuda(type):
-    """`torch.device(1)` means cuda:1 on a machine with GPUs, and is an error on one without."""
+    """The metaclass of a stand-in for `torch.device`, for which `device(1)` means cuda:1.
+
+    It does on a machine with GPUs, and is an error on one without.
+    """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
         if len(args) == 1 and isinstance(args[0], int):
@@ -116,7 +119,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _cast(original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """A change of dtype makes new tensors, which stay where the old ones were."""
+    """Call a method that changes the dtype, and put the new tensors where the old ones were."""
     places = [_placed.get(tensor) for tensor in _tensors(value)]
     result = original(value, *args, **kwargs)
     for tensor, gpu in zip(_tensors(result), places, strict=True):
@@ -129,7 +132,10 @@ def _is_device(value: Any) -> bool:
 
 
 class _Node:
-    """Each public method stands in for a PyTorch function, and gets that function first."""
+    """One node's simulated GPUs, as a rank sees them.
+
+    Each public method stands in for a PyTorch function, and gets that function first.
+    """
 
     def __init__(self, count: int, send: Callable[[Event], None], sites: Sites) -> None:
         self._count = count

@@ -39,7 +39,10 @@ class Caller(NamedTuple):
 
 
 class CallerLookup:
-    """A training loop asks from the same few stacks in every step, so each is worked out once."""
+    """Finds the `Caller` of the running code.
+
+    A training loop asks from the same few stacks in every step, so each is worked out once.
+    """
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites

@@ -1,4 +1,4 @@
-"""Summaries, of bounded size, of what one pass over the data read."""
+"""Running summaries, of bounded size, of the samples that one loop over the data reads."""
 
 import zlib
 from collections import deque
@@ -19,7 +19,10 @@ _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSamp
 
 
 class IndexTally:
-    """A pass over a dataset with indices. It gives up on indices that aren't plain positions."""
+    """The indices that a loop reads from a map-style dataset.
+
+    It gives up, and has no summary, if they aren't plain positions.
+    """
 
     is_full = False
 
@@ -48,6 +51,7 @@ class IndexTally:
         self._may_drop = sampler_may_drop + loader_may_drop * replicas
 
     def request(self, indices: Any) -> None:
+        """Note the indices that the sampler gave for a batch."""
         if self._seen is None:
             return
         if flat := _integers(indices):
@@ -56,6 +60,7 @@ class IndexTally:
             self._seen = None
 
     def deliver(self, batch: Any) -> None:
+        """Note the batch for the oldest request, as the loader hands it over."""
         if self._seen is None or not self._requested:
             return
         indices = self._requested.popleft()
@@ -111,7 +116,7 @@ def _integers(indices: Any) -> list[int]:
 
 
 class StreamTally:
-    """The beginning of a pass over an `IterableDataset`, which may never end."""
+    """Checksums of the first batches that a loop reads from an `IterableDataset`."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -122,7 +127,7 @@ class StreamTally:
         return len(self._batches) >= _STREAM_BATCHES
 
     def request(self, indices: Any) -> None:
-        """A stream has none."""
+        """Do nothing, since a stream has no indices."""
 
     def deliver(self, batch: Any) -> None:
         parts = checksums.columns(batch)

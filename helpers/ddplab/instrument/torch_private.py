@@ -150,7 +150,7 @@ def intercept_loaders(
 
 
 def has_parts(module: torch.nn.Module) -> bool:
-    """False for a loss or a transform: it has neither layers nor parameters. Must be quick."""
+    """Whether a module has layers or parameters, which a loss or a transform doesn't."""
     return bool(module._modules or module._parameters)
 
 

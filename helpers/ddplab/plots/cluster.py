@@ -4,11 +4,12 @@ import matplotlib.pyplot as plt
 
 from ddplab.analysis.words import counted
 from ddplab.launcher.run import Run
-from ddplab.plots.style import ALERT, FAINT, INK, PAPER, arrow, box, canvas, rank_colour
+from ddplab.plots.style import ALERT, FAINT, INK, PAPER, arrow, box, canvas, rank_colour, styled
 
 _COLUMN, _GAP = 1.3, 0.3
 
 
+@styled
 def draw_cluster(run: Run) -> None:
     """Each node's ranks and, if the run had simulated GPUs, the ones that each rank used."""
     per_node, gpus = run.world_size // run.nodes, run.simulated_gpus or 0

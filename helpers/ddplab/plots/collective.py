@@ -8,13 +8,14 @@ import torch
 from matplotlib.axes import Axes
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import FAINT, INK, arrow, box, canvas, rank_colour
+from ddplab.plots.style import FAINT, INK, arrow, box, canvas, rank_colour, styled
 from ddplab.trace.events import Call
 
 _CELL, _ROW, _LABEL, _CROSSING = 0.48, 0.55, 0.75, 1.4
 _GAP = 0.12  # between the tensors of a list
 
 
+@styled
 def draw_collective(run: Run) -> None:
     """Draw a run in which each rank made one collective and returned `(before, after)`.
 

@@ -1,4 +1,4 @@
-"""The numbers behind the picture of memory: what a process's tensors really occupy."""
+"""Measuring the memory that a process's tensors occupy, for `plots.memory` to draw."""
 
 import gc
 import time

@@ -7,35 +7,33 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ddplab.analysis.words import counted
-from ddplab.plots.style import ALERT, FAINT, INK, tint
+from ddplab.plots.style import ALERT, FAINT, INK, styled, tint
 
 Losses = Mapping[int, float]  # by step
 
 
+@styled
 def draw_gaps(gaps: Mapping[str, Sequence[float]], stopped: int) -> None:
     """A panel for each resumed run. Its gaps are for the steps that follow step `stopped`."""
     size = (1.9 * len(gaps), 2.8)
-    figure, panels = plt.subplots(
-        1, len(gaps), figsize=size, dpi=100, sharey=True, squeeze=False, layout="constrained"
-    )
+    figure, panels = plt.subplots(1, len(gaps), figsize=size, sharey=True, squeeze=False)
     for axes, (title, after) in zip(panels[0], gaps.items(), strict=True):
         steps, values = range(stopped + len(after) + 1), [0.0] * (stopped + 1) + list(after)
         colour = ALERT if max(after) > 1e-6 else INK
         axes.axvline(stopped, color=FAINT, lw=1, ls=":")
         axes.fill_between(steps, values, color=tint(colour, 0.2), lw=0)
         axes.plot(steps, values, color=colour, lw=1.8)
-        axes.set_title(title, fontsize=10, color=INK)
+        axes.set_title(title, fontsize=10)
         _finish(axes)
     panels[0][0].set_ylabel("distance from the\nstraight run's weights")
-    figure.suptitle(f"Stopped after step {stopped}, and resumed", fontsize=11, color=INK)
+    figure.suptitle(f"Stopped after step {stopped}, and resumed", color=INK)
     plt.show()
 
 
+@styled
 def draw_restarts(straight: Losses, starts: Sequence[Losses]) -> None:
     """Above, the losses of both runs. Below, the steps that each start of the job took."""
-    _, (curves, lanes) = plt.subplots(
-        2, figsize=(9.5, 4.8), dpi=100, sharex=True, height_ratios=(5, 2), layout="constrained"
-    )
+    _, (curves, lanes) = plt.subplots(2, figsize=(9.5, 4.8), sharex=True, height_ratios=(5, 2))
     curves.plot(list(straight), list(straight.values()), color=INK, lw=1.2, label="straight run")
     for lane, losses in enumerate(starts):
         # Not the ranks' colours: a start is all of the ranks.
@@ -52,10 +50,9 @@ def draw_restarts(straight: Losses, starts: Sequence[Losses]) -> None:
             note = f"killed: {counted(lost, 'step')} lost"
             lanes.text(last + 1.2, lane, note, color=ALERT, size=9, va="center")
             curves.axvline(last + 0.5, color=ALERT, lw=1, ls=":")
-    curves.set_title("The interrupted run against the straight run", fontsize=11, color=INK)
+    curves.set_title("The interrupted run against the straight run")
     curves.set_ylabel("loss")
-    curves.legend(frameon=False, fontsize=9)
-    curves.spines[["top", "right"]].set_visible(False)
+    curves.legend()
     lanes.invert_yaxis()
     _finish(lanes)
     plt.show()
@@ -64,4 +61,3 @@ def draw_restarts(straight: Losses, starts: Sequence[Losses]) -> None:
 def _finish(axes: Axes) -> None:
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    axes.spines[["top", "right"]].set_visible(False)

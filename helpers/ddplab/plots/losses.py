@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 from matplotlib.ticker import MaxNLocator
 
-from ddplab.plots.style import INK, rank_colour
+from ddplab.plots.style import INK, rank_colour, styled
 
 
+@styled
 def draw_losses(alone: Sequence[float], by_rank: Sequence[Sequence[float]]) -> None:
     """Each rank's own losses on the left, and their mean on the right, both against `alone`."""
     steps = range(1, len(alone) + 1)
-    figure, (own, joint) = plt.subplots(
-        1, 2, figsize=(9.5, 3.5), dpi=100, sharey=True, layout="constrained"
-    )
+    figure, (own, joint) = plt.subplots(1, 2, figsize=(9.5, 3.5), sharey=True)
     for axes in (own, joint):
         axes.plot(steps, alone, color=INK, lw=1.8, label="one process", zorder=3)
     for rank, losses in enumerate(by_rank):
@@ -22,10 +21,9 @@ def draw_losses(alone: Sequence[float], by_rank: Sequence[Sequence[float]]) -> N
     joint.plot(steps, mean, "o", mfc="none", mec=INK, label=f"mean of {len(by_rank)} ranks")
 
     for axes, title in ((own, "What each rank sees"), (joint, "The mean over the ranks")):
-        axes.set_title(title, fontsize=11, color=INK)
+        axes.set_title(title)
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=9)
+        axes.legend()
     figure.supylabel("loss", fontsize=10)
     plt.show()

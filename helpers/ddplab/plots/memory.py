@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 
 import matplotlib.pyplot as plt
 
-from ddplab.plots.style import FAINT, INK, rank_colour, tint
+from ddplab.plots.style import FAINT, INK, rank_colour, styled, tint
 
 # Colour stands for the rank, as everywhere, so the parts of a bar differ in strength.
 _STRENGTHS = (0.75, 0.4, 0.12)
 _NARROWEST_LABELLED = 0.045  # of the longest bar
 
 
+@styled
 def draw_memory(methods: Mapping[str, Sequence[Mapping[str, int]]]) -> None:
     """A bar for each rank of each method. `methods[name][rank]` has the bytes of three parts."""
     rows = sum(len(ranks) + 1 for ranks in methods.values())
-    _, axes = plt.subplots(figsize=(8.5, 1.1 + 0.24 * rows), dpi=100, layout="constrained")
+    _, axes = plt.subplots(figsize=(8.5, 1.1 + 0.24 * rows))
     longest = max(sum(parts.values()) for ranks in methods.values() for parts in ranks) / 1e6
     ticks: dict[float, str] = {}
     y = 0.0
@@ -33,10 +34,10 @@ def draw_memory(methods: Mapping[str, Sequence[Mapping[str, int]]]) -> None:
         y += 1.4
     first = next(iter(methods.values()))[0]
     keys = [plt.Rectangle((0, 0), 1, 1, fc=tint(INK, s * 0.8), ec=FAINT) for s in _STRENGTHS]
-    axes.legend(keys, list(first), loc="lower right", frameon=False, title="from left to right")
+    axes.legend(keys, list(first), loc="lower right", fontsize=10, title="from left to right")
     axes.set_yticks(list(ticks), list(ticks.values()), size=9)
     axes.tick_params(axis="y", length=0)
     axes.set(xlim=(0, 1.12 * longest), ylim=(y - 0.6, -0.7), xlabel="megabytes")
-    axes.set_title("What each rank holds after a step", fontsize=11, color=INK)
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.set_title("What each rank holds after a step")
+    axes.spines["left"].set_visible(False)
     plt.show()

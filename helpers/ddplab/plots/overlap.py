@@ -6,12 +6,12 @@ from dataclasses import replace
 import matplotlib.pyplot as plt
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import INK
+from ddplab.plots.style import INK, styled
 from ddplab.plots.timeline import draw_lanes
 
 
 def last_step(run: Run) -> Run:
-    """What each rank did after its last optimizer step but one. It must have taken two or more."""
+    """The run cut down to its last training step. Every rank must have taken two or more."""
     steps = [[span for span in spans if span.phase == "step"] for spans in run.spans]
     if min(map(len, steps)) < 2:
         raise ValueError("Every rank must take at least two optimizer steps.")
@@ -27,12 +27,11 @@ def last_step(run: Run) -> Run:
     )
 
 
+@styled
 def draw_last_steps(runs: Mapping[str, Run]) -> None:
     """A panel for each run, under its name. A triangle marks where each call starts."""
     height = 0.9 + sum(0.55 + 0.45 * run.world_size for run in runs.values())
-    figure, panels = plt.subplots(
-        len(runs), squeeze=False, figsize=(9.5, height), dpi=100, layout="constrained"
-    )
+    figure, panels = plt.subplots(len(runs), squeeze=False, figsize=(9.5, height))
     for axes, (name, whole) in zip(panels.flat, runs.items(), strict=True):
         run = last_step(whole)
         draw_lanes(axes, run)
@@ -41,7 +40,7 @@ def draw_last_steps(runs: Mapping[str, Run]) -> None:
         starts = [1000 * (call.start - zero) for calls in run.trace for call in calls]
         lanes = [rank + 0.22 for rank, calls in enumerate(run.trace) for _ in calls]
         axes.plot(starts, lanes, "^", color=INK, ms=4, label="a call starts")
-        axes.set_title(name, loc="left", fontsize=10, color=INK)
+        axes.set_title(name, loc="left", fontsize=10)
 
     right = max(axes.get_xlim()[1] for axes in panels.flat)
     for axes in panels.flat:
@@ -49,7 +48,5 @@ def draw_last_steps(runs: Mapping[str, Run]) -> None:
         axes.label_outer()
     handles, labels = panels[0, 0].get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))  # every lane repeats the labels
-    figure.legend(
-        legend.values(), legend, loc="outside lower center", ncols=5, frameon=False, fontsize=9
-    )
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5)
     plt.show()

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 
-from ddplab.plots.style import ALERT, FAINT, INK
+from ddplab.plots.style import ALERT, FAINT, INK, styled
 
 
+@styled
 def draw_padding_error(scores: Mapping[int, Mapping[int, tuple[int, int]]]) -> None:
     """A panel for each dataset size. `scores[size][world_size]` is `(hits, reads)`.
 
@@ -16,10 +17,8 @@ def draw_padding_error(scores: Mapping[int, Mapping[int, tuple[int, int]]]) -> N
         1,
         len(scores),
         figsize=(4.7 * len(scores), 3.5),
-        dpi=100,
         sharey=True,
         squeeze=False,
-        layout="constrained",
     )
     for axes, (size, by_world_size) in zip(panels[0], scores.items(), strict=True):
         accuracy = {ranks: 100 * hits / reads for ranks, (hits, reads) in by_world_size.items()}
@@ -31,8 +30,7 @@ def draw_padding_error(scores: Mapping[int, Mapping[int, tuple[int, int]]]) -> N
         ticks = [f"{ranks}\n({reads - size})" for ranks, (_, reads) in by_world_size.items()]
         axes.set_xticks(list(accuracy), ticks)
         axes.set_xlabel("world size (repeated samples)")
-        axes.set_title(f"{size} samples, true accuracy {accuracy[1]:.2f}%", fontsize=11, color=INK)
+        axes.set_title(f"{size} samples, true accuracy {accuracy[1]:.2f}%")
         axes.margins(y=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
     panels[0, 0].set_ylabel("error, in percentage points")
     plt.show()

@@ -1,4 +1,4 @@
-"""Times against a model of them. A dot is always a measurement, and a line never is."""
+"""Measured times against a model of them. Dots are measurements, and lines are the model."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +8,12 @@ import numpy
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullFormatter
 
-from ddplab.plots.style import FAINT, INK
+from ddplab.plots.style import FAINT, INK, styled
 
 _LOOKS = (("#0072b2", "o", "-"), ("#d55e00", "s", "--"), ("#009e73", "^", "-."), (INK, "D", ":"))
 
 
+@styled
 def draw_link(
     sizes: Sequence[int],
     measured: Mapping[int, Sequence[float]],
@@ -20,7 +21,7 @@ def draw_link(
     fitted_on: int,
 ) -> None:
     """All-reduce times by world size, against `model(size, world_size)`, all in seconds."""
-    _, axes = plt.subplots(figsize=(7.5, 3.8), dpi=100, layout="constrained")
+    _, axes = plt.subplots(figsize=(7.5, 3.8))
     smooth = numpy.geomspace(min(sizes), max(sizes), 100)
     for (ranks, seconds), (colour, marker, line) in zip(measured.items(), _LOOKS, strict=False):
         kind = "fitted" if ranks == fitted_on else "predicted"
@@ -34,9 +35,10 @@ def draw_link(
     plt.show()
 
 
+@styled
 def draw_steps(measured: Mapping[int, float], predicted: Mapping[int, float], alone: float) -> None:
     """Seconds a step by the number of buckets, above the seconds of its computation `alone`."""
-    _, axes = plt.subplots(figsize=(7.5, 3.8), dpi=100, layout="constrained")
+    _, axes = plt.subplots(figsize=(7.5, 3.8))
     counts = sorted(measured)
     places, colour = range(len(counts)), _LOOKS[0][0]
     axes.plot(places, _ms([measured[n] for n in counts]), "o", color=colour, label="measured")
@@ -49,11 +51,12 @@ def draw_steps(measured: Mapping[int, float], predicted: Mapping[int, float], al
     plt.show()
 
 
+@styled
 def draw_forecast(
     bandwidths: Sequence[float], predicted: Mapping[str, Sequence[float]], own: float
 ) -> None:
     """Each design's predicted seconds, and its gain on the first. `own` bandwidth is marked."""
-    figure, (times, gains) = plt.subplots(1, 2, figsize=(9.5, 3.8), dpi=100, layout="constrained")
+    figure, (times, gains) = plt.subplots(1, 2, figsize=(9.5, 3.8))
     baseline_name, baseline = next(iter(predicted.items()))
     for (name, seconds), (colour, _, line) in zip(predicted.items(), _LOOKS, strict=False):
         times.plot(bandwidths, _ms(seconds), line, color=colour, label=name)
@@ -65,7 +68,7 @@ def draw_forecast(
     _logarithmic_y(times)
     _finish(times, "Time of a step", "bandwidth", "milliseconds")
     _finish(gains, f"Speed-up over {baseline_name}", "bandwidth", "times as fast")
-    times.legend(frameon=False, fontsize=9)
+    times.legend()
     figure.suptitle("A prediction, not a measurement", fontsize=12, color=INK)
     plt.show()
 
@@ -87,12 +90,11 @@ def _logarithmic_y(axes: Axes) -> None:
 
 
 def _finish(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set_title(title, fontsize=11, color=INK)
+    axes.set_title(title)
     axes.set(xlabel=x, ylabel=y)
     axes.tick_params(labelsize=8.5)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _legend_beside(axes: Axes) -> None:
     # Inside the axes, the legend's dots would pass for measurements.
-    axes.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

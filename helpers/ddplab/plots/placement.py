@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 
 from ddplab.analysis.words import counted
-from ddplab.plots.style import FAINT, INK, PAPER, arrow, box, canvas, rank_colour
+from ddplab.plots.style import FAINT, INK, PAPER, arrow, box, canvas, rank_colour, styled
 
 _COLUMN, _GAP, _MARGIN = 1.45, 0.4, 0.15
 _RANK_WIDTH = _COLUMN - _MARGIN
@@ -13,8 +13,9 @@ _NODE_TOP, _AGENT_TOP, _RANK_TOP, _RANK_BOTTOM = 0.75, 1.15, 1.9, 2.5
 _DISK_TOP, _SHARED_TOP = 2.95, 3.85
 
 
+@styled
 def draw_placement(places: Sequence[Mapping[str, int]]) -> None:
-    """`places` has each rank's "GROUP_RANK" and "LOCAL_RANK", in rank order.
+    """Draw a job from `places`: each rank's "GROUP_RANK" and "LOCAL_RANK", in rank order.
 
     If they also count its "downloads" and "saves", the nodes' disks and shared storage are drawn.
     """

@@ -6,9 +6,10 @@ import matplotlib.pyplot as plt
 from matplotlib.lines import Line2D
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import FAINT, INK, rank_colour
+from ddplab.plots.style import FAINT, rank_colour, styled
 
 
+@styled
 def draw_replicas(runs: Mapping[str, Run]) -> None:
     """A panel for each titled run, whose ranks each returned a list of (slope, intercept).
 
@@ -18,11 +19,9 @@ def draw_replicas(runs: Mapping[str, Run]) -> None:
     figure, panels = plt.subplots(
         ncols=len(runs),
         figsize=(3.3 * len(runs), 3.7),
-        dpi=100,
         sharex=True,
         sharey=True,
         squeeze=False,
-        layout="constrained",
     )
     for axes, (title, run) in zip(panels[0], runs.items(), strict=True):
         for rank, path in enumerate(run.results):
@@ -34,10 +33,9 @@ def draw_replicas(runs: Mapping[str, Run]) -> None:
             axes.plot(slopes[1:], intercepts[1:], color=colour, lw=2.2 * weight - 0.8)
             axes.plot(*path[0], "o", color=colour, mfc="white", ms=3 + 3 * weight, zorder=3)
             axes.plot(*path[-1], "s", color=colour, ms=2 + 3.5 * weight, zorder=3)
-        axes.set_title(title, fontsize=11, color=INK)
+        axes.set_title(title)
         axes.set_xlabel("slope")
         axes.margins(0.1)
-        axes.spines[["top", "right"]].set_visible(False)
     panels[0][0].set_ylabel("intercept")
 
     ranks = range(max(run.world_size for run in runs.values()))
@@ -47,5 +45,5 @@ def draw_replicas(runs: Mapping[str, Run]) -> None:
         Line2D([], [], color=FAINT, ls=":", label="moved by wrapping"),
         Line2D([], [], color=FAINT, ls="", marker="s", label="after training"),
     ]
-    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), fontsize=10)
     plt.show()

@@ -6,36 +6,37 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ddplab.plots.style import ALERT, FAINT, INK, tint
+from ddplab.plots.style import ALERT, FAINT, INK, styled, tint
 
 Log = Sequence[Mapping[str, float]]
 
 _PANELS = {"train_loss": "Training loss", "test_loss": "Test loss", "accuracy": "Test accuracy"}
 
 
+@styled
 def draw_report(alone: Log, job: Log = (), starts: Sequence[tuple[int, int]] = ()) -> None:
-    """`starts` has the job's step count when each start began and ended. All but the last died."""
+    """Draw the job's log over that of one process `alone` and, below, its `starts`.
+
+    `starts` has the job's step count when each start began and ended. All but the last died.
+    """
     rows = [list(_PANELS), *[["starts"] * len(_PANELS)] * bool(starts)]
     heights = [2.7, 0.7 + 0.4 * len(starts)][: len(rows)]
     _, panels = plt.subplot_mosaic(
         rows,  # type: ignore[arg-type]
         figsize=(9.5, sum(heights)),
-        dpi=100,
         height_ratios=heights,
-        layout="constrained",
     )
     for name, title in _PANELS.items():
         axes = panels[name]
         axes.plot(*_curve(alone, name), color=INK, lw=1.6, label="one process")
         if job:
             axes.plot(*_curve(job, name), "o", ms=8, mfc="none", mec=INK, label="your job")
-        axes.set_title(title, fontsize=11, color=INK)
+        axes.set_title(title)
         axes.set_xlabel("epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
     panels["accuracy"].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     panels["accuracy"].yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    panels["train_loss"].legend(frameon=False, fontsize=9)
+    panels["train_loss"].legend()
     if starts:
         _draw_starts(panels["starts"], starts, len(alone))
     plt.show()
@@ -60,5 +61,5 @@ def _draw_starts(axes: Axes, starts: Sequence[tuple[int, int]], epochs: int) -> 
     axes.set_xticks([total * epoch // epochs for epoch in range(epochs + 1)])
     axes.set(xlim=(0, total), ylim=(len(starts) - 0.5, -0.5))
     axes.set_xlabel("step (a tick at the end of each epoch)")
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["left"].set_visible(False)
     axes.tick_params(left=False)

@@ -5,7 +5,7 @@ from string import ascii_lowercase
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from ddplab.plots.style import FAINT, INK, PAPER, box, canvas, rank_colour, tint
+from ddplab.plots.style import FAINT, INK, PAPER, box, canvas, rank_colour, styled, tint
 
 _CELL, _ROW, _LABEL, _GAP, _HEAD = 0.52, 0.36, 0.65, 0.22, 0.55
 
@@ -13,7 +13,7 @@ Holdings = list[list[frozenset[int]]]  # by rank and chunk: the ranks whose numb
 
 
 def ring_rounds(world_size: int) -> list[Holdings]:
-    """Before the first round, and after each."""
+    """What every rank's chunks hold before the first round, and after each."""
     ranks = range(world_size)
     rounds = [[[frozenset({rank}) for _ in ranks] for rank in ranks]]
     for turn in range(2 * (world_size - 1)):
@@ -25,8 +25,9 @@ def ring_rounds(world_size: int) -> list[Holdings]:
     return rounds
 
 
+@styled
 def draw_ring(world_size: int = 4) -> None:
-    """The adding rounds above, and the copying rounds below."""
+    """Draw a ring all-reduce: the adding rounds above, and the copying rounds below."""
     rounds = ring_rounds(world_size)
     wide, high = world_size * _CELL + _GAP, world_size * _ROW + _HEAD + 0.15
     title = f"A ring all-reduce on {world_size} ranks"

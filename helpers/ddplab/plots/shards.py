@@ -5,11 +5,12 @@ from collections import Counter
 import matplotlib.pyplot as plt
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import ALERT, FAINT, INK, PAPER, box, canvas, rank_colour
+from ddplab.plots.style import ALERT, FAINT, INK, PAPER, box, canvas, rank_colour, styled
 
 _CELL, _ROW, _LABEL, _HEADING, _FOOT = 0.44, 0.34, 1.0, 0.35, 0.4
 
 
+@styled
 def draw_shards(run: Run, size: int, setting: str = "") -> None:
     """Draw a run in which each rank returned `{heading: indices}`, say for each epoch.
 

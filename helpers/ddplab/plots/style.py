@@ -1,5 +1,10 @@
 """What all the pictures share. A rank has one colour throughout, and is always labelled too."""
 
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
@@ -12,6 +17,23 @@ ALERT = "#b3261e"
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999933")
+
+_STYLE = Path(__file__).with_name("course.mplstyle")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def styled(draw: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """A decorator that draws in the course's style, and leaves the caller's settings alone."""
+
+    @functools.wraps(draw)
+    def in_style(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        # The first figure starts the backend, whose own settings must outlast the style.
+        plt.close(plt.figure())
+        with plt.style.context(_STYLE):
+            return draw(*args, **kwargs)
+
+    return in_style
 
 
 def rank_colour(rank: int) -> str:
@@ -26,11 +48,12 @@ def tint(colour: str, strength: float = 0.3) -> str:
 
 def canvas(width: float, height: float, title: str) -> Axes:
     """A blank sheet for a diagram, measured in inches from its top left corner."""
-    figure = plt.figure(figsize=(width, height + 0.4), dpi=100)
+    figure = plt.figure(figsize=(width, height + 0.4))
+    figure.set_layout_engine("none")  # the style's layout is for grids of axes
     axes = figure.add_axes((0, 0, 1, height / (height + 0.4)))
     axes.set(xlim=(0, width), ylim=(height, 0))
     axes.set_axis_off()
-    axes.set_title(title, fontsize=11, color=INK)
+    axes.set_title(title)
     return axes
 
 

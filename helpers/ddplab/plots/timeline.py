@@ -1,4 +1,4 @@
-"""A lane for each rank: its own work above, and its communication below."""
+"""A run's timeline: a lane for each rank, with its computation above its communication."""
 
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ddplab.analysis.diagnosis import Diagnosis
-from ddplab.plots.style import ALERT, FAINT, INK, PAPER, tint
+from ddplab.plots.style import ALERT, FAINT, INK, PAPER, styled, tint
 from ddplab.trace.events import Call
 from ddplab.trace.observations import Span
 
@@ -19,10 +19,11 @@ _LOOKS = {
     "step": ("#00402e", ""),
     "communication": ("#e69f00", ""),
 }
-_WORK, _TALK = (-0.36, 0.34), (0.04, 0.3)  # a row's top and height, within its lane
+# A row's top and height, within its lane.
+_COMPUTE_ROW, _COMMUNICATION_ROW = (-0.36, 0.34), (0.04, 0.3)
 
 
-class Recorded(Protocol):
+class RecordedRun(Protocol):
     """What a timeline needs of a `Run`."""
 
     @property
@@ -33,8 +34,9 @@ class Recorded(Protocol):
     def diagnosis(self) -> Diagnosis | None: ...
 
 
-def draw_timeline(run: Recorded, start: float | None = None, end: float | None = None) -> Figure:
-    figure, axes = plt.subplots(figsize=(9, 1.5 + 0.6 * len(run.trace)), layout="constrained")
+@styled
+def draw_timeline(run: RecordedRun, start: float | None = None, end: float | None = None) -> Figure:
+    figure, axes = plt.subplots(figsize=(9, 1.5 + 0.6 * len(run.trace)))
     plt.close(figure)  # or a notebook would show it twice
     draw_lanes(axes, run)
     axes.set_xlim(start, end)
@@ -44,11 +46,11 @@ def draw_timeline(run: Recorded, start: float | None = None, end: float | None =
         headline = fault.cause.splitlines()[0]
         title = headline[:100] + " ..." * (len(headline) > 100)
         figure.suptitle(title, size=10, color=ALERT, parse_math=False)
-    figure.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    figure.legend(handles=legend, loc="outside lower center", ncols=5)
     return figure
 
 
-def draw_lanes(axes: Axes, run: Recorded) -> None:
+def draw_lanes(axes: Axes, run: RecordedRun) -> None:
     """Draw one run into `axes`, so that several can share a figure."""
     times = [time for spans in run.spans for span in spans for time in span[1:] if time]
     times += [
@@ -70,20 +72,20 @@ def draw_lanes(axes: Axes, run: Recorded) -> None:
             bars[span.phase].append(bar(span.start, span.end or zero + right / 1000))
         bars["communication"] = [bar(call.start, call.end) for call in calls]
         for name, (colour, hatch) in _LOOKS.items():
-            top, height = _TALK if name == "communication" else _WORK
+            top, height = _COMMUNICATION_ROW if name == "communication" else _COMPUTE_ROW
             style = {"fc": colour, "hatch": hatch, "ec": "white", "lw": 0, "label": name}
             axes.broken_barh(bars[name], (rank + top, height), **style)  # type: ignore[arg-type]
         if fault:
-            _mark(axes, rank, fault, calls, zero, last, right)
+            _mark_fault(axes, rank, fault, calls, zero, last, right)
 
     axes.set(xlim=(0, right), ylim=(len(run.trace) - 0.5, -0.5))
     axes.set_yticks(range(len(run.trace)), [f"rank {rank}" for rank in range(len(run.trace))])
     axes.set_xlabel("milliseconds", color=FAINT)
     axes.tick_params(colors=INK, left=False)
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["left"].set_visible(False)
 
 
-def _mark(
+def _mark_fault(
     axes: Axes,
     rank: int,
     fault: Diagnosis,
@@ -96,7 +98,7 @@ def _mark(
     row = next((row for row in fault.evidence if rank in row.ranks), None)
     if row is None:
         return
-    top, height = rank + _TALK[0], _TALK[1]
+    top, height = rank + _COMMUNICATION_ROW[0], _COMMUNICATION_ROW[1]
     named = {call.index for call in row.calls if call.rank == rank}
     held = next((call for call in calls if call.index in named and call.end is None), None)
     if held:

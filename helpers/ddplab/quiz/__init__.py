@@ -2,6 +2,6 @@
 
 from ddplab.quiz.api import practice
 from ddplab.quiz.load import question_ids
-from ddplab.quiz.schema import QuestionError
+from ddplab.quiz.model import QuestionError
 
 __all__ = ["QuestionError", "practice", "question_ids"]

@@ -9,9 +9,8 @@ from ddplab.analysis.words import counted
 from ddplab.display import shell, watched_shell
 from ddplab.quiz import static
 from ddplab.quiz.load import FILE_NAME, load
-from ddplab.quiz.model import LETTERS, Answer, Question
-from ddplab.quiz.schema import QuestionError
-from ddplab.quiz.session import Sitting
+from ddplab.quiz.model import LETTERS, Answer, Question, QuestionError
+from ddplab.quiz.session import QuizSession
 
 
 def practice(
@@ -34,19 +33,19 @@ def practice(
         _show(question, in_kernel)  # nobody is there to practise
         return
 
-    sitting = Sitting(question, Path(folder).absolute())
+    session = QuizSession(question, Path(folder).absolute())
     if start_over:
-        sitting.start_over()
+        session.start_over()
     if chosen is not None:
-        sitting.submit(chosen)
-        print(static.feedback_text(sitting))
+        session.submit(chosen)
+        print(static.feedback_text(session))
     elif in_kernel:
         from ddplab.quiz.widget import show  # anywidget takes a moment to import
 
-        show(sitting)
+        show(session)
     else:
         _show(question, in_kernel)
-        print(f"\n{static.feedback_text(sitting)}")
+        print(f"\n{static.feedback_text(session)}")
 
 
 def _show(question: Question, in_kernel: bool) -> None:

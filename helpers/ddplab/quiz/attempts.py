@@ -1,38 +1,46 @@
-"""How far a student is with one question, and its entry in the lesson's progress file."""
+"""A student's attempts at one question, and their entry in the lesson's progress file."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ddplab.quiz.model import ATTEMPTS, Answer, Question
-from ddplab.quiz.runner import Outcome
+from ddplab.quiz.runner import ExperimentResult
 
 SECTION = "questions"
 
 
 @dataclass(frozen=True)
-class State:
-    """`answer` is the latest, with the `outcome` of its run. `tried` are those that counted."""
+class AttemptHistory:
+    """The attempts at one question.
+
+    `answer` is the latest, with the `outcome` of its run. `tried` are those that counted.
+    """
 
     solved: bool = False
     attempts: int = 0
     tried: tuple[Answer, ...] = ()
     answer: Answer | None = None
-    outcome: Outcome | None = None
-    demos: tuple[Outcome, ...] = ()
+    outcome: ExperimentResult | None = None
+    demos: tuple[ExperimentResult, ...] = ()
 
     @property
     def finished(self) -> bool:
         return self.solved or self.attempts >= ATTEMPTS
 
-    def after(self, answer: Answer, right: bool, outcome: Outcome | None) -> "State":
-        """Repeating an answer is free, and so is exploring once the solution is open."""
+    def after(
+        self, answer: Answer, right: bool, outcome: ExperimentResult | None
+    ) -> "AttemptHistory":
+        """The history with one more answer.
+
+        A repeated answer costs no attempt, nor does any once the solution is open.
+        """
         state = replace(self, answer=answer, outcome=outcome)
         if self.finished or (answer in self.tried and not right):
             return state
         return replace(state, solved=right, attempts=self.attempts + 1, tried=(*self.tried, answer))
 
 
-def to_json(state: State, question: Question) -> dict[str, Any]:
+def to_json(state: AttemptHistory, question: Question) -> dict[str, Any]:
     # By text, so that an edition with the options in another order can't change an answer.
     def texts(answer: Answer) -> list[str]:
         return [question.options[index].text for index in answer]
@@ -47,37 +55,28 @@ def to_json(state: State, question: Question) -> dict[str, Any]:
     }
 
 
-def from_json(entry: Any, question: Question) -> State:
-    """Whatever no longer fits the question, or never did, is left out."""
-    match entry:
-        case {"solved": bool(solved), "attempts": int(attempts)} if attempts >= 0:
-            answer = _answer(entry.get("answer"), question)
-            tried = (_answer(texts, question) for texts in _items(entry.get("tried")))
-            demos = tuple(filter(None, map(_outcome, _items(entry.get("demos")))))
-            return State(
-                solved=solved,
-                attempts=min(attempts, ATTEMPTS),
-                tried=tuple(filter(None, tried)),
-                answer=answer,
-                outcome=_outcome(entry.get("outcome")) if answer else None,
-                demos=demos if len(demos) == len(question.demos) else (),
-            )
-    return State()
+def from_json(entry: Any, question: Question) -> AttemptHistory:
+    """The attempts in a progress file's entry, without what no longer fits the question."""
+    from ddplab.course.schema import QuestionEntry
+
+    try:
+        stored = QuestionEntry.model_validate(entry)
+    except ValueError:
+        return AttemptHistory()
+    answer = _answer(stored.answer or [], question)
+    demos = tuple(ExperimentResult(**dict(demo)) for demo in stored.demos or [])
+    return AttemptHistory(
+        solved=stored.solved,
+        attempts=min(stored.attempts, ATTEMPTS),
+        tried=tuple(filter(None, (_answer(texts, question) for texts in stored.tried or []))),
+        answer=answer,
+        outcome=ExperimentResult(**dict(stored.outcome)) if answer and stored.outcome else None,
+        demos=demos if len(demos) == len(question.demos) else (),
+    )
 
 
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _answer(value: Any, question: Question) -> Answer | None:
+def _answer(chosen: list[str], question: Question) -> Answer | None:
     texts = [option.text for option in question.options]
-    if len(_items(value)) == len(question.slots) and all(text in texts for text in value):
-        return tuple(texts.index(text) for text in value)
-    return None
-
-
-def _outcome(value: Any) -> Outcome | None:
-    match value:
-        case {"succeeded": bool(succeeded), "output": str(output), "error": str(error)}:
-            return Outcome(succeeded, output, error)
+    if len(chosen) == len(question.slots) and all(text in texts for text in chosen):
+        return tuple(texts.index(text) for text in chosen)
     return None

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from ddplab.quiz.attempts import State
+from ddplab.quiz.attempts import AttemptHistory
 from ddplab.quiz.model import ATTEMPTS, LETTERS, Experiment, Question
-from ddplab.quiz.runner import Outcome
+from ddplab.quiz.runner import ExperimentResult
 
 
 @dataclass(frozen=True)
-class Remark:
-    """On one slot of an answer. `label` and `why` are prose."""
+class SlotFeedback:
+    """Whether one slot of an answer is right, and why. `label` and `why` are prose."""
 
     label: str
     right: bool
@@ -21,8 +21,8 @@ class Remark:
 
 
 @dataclass(frozen=True)
-class Shown:
-    """A run, for the student to look at. `code` is empty if it is on the page already."""
+class ShownRun:
+    """A run of a question's code, as it is shown. `code` is empty if it is on the page already."""
 
     title: str
     code: str
@@ -30,14 +30,14 @@ class Shown:
     error: str
 
 
-def status(state: State) -> str:
+def status(state: AttemptHistory) -> str:
     if state.solved:
         return f"Solved on attempt {state.attempts} of {ATTEMPTS}"
     left = ATTEMPTS - state.attempts
     return f"{left} of {ATTEMPTS} attempts left" if left else "No attempts left"
 
 
-def verdict(question: Question, state: State) -> str:
+def verdict(question: Question, state: AttemptHistory) -> str:
     if state.answer is None:
         return ""
     outcome, experiment = state.outcome, question.experiment(state.answer)
@@ -52,25 +52,25 @@ def verdict(question: Question, state: State) -> str:
     return "Not right: it fails." if outcome.error else "Not right: it runs, with the wrong result."
 
 
-def remarks(question: Question, state: State) -> list[Remark]:
+def slot_feedback(question: Question, state: AttemptHistory) -> list[SlotFeedback]:
     found = []
     for number, (slot, index) in enumerate(zip(question.slots, state.answer or (), strict=False)):
         option = question.options[index]
         label = f"`{option.text}`" if question.blanks else f"Option {LETTERS[index]}"
         if len(question.slots) > 1:
             label += f" in blank {number + 1}"
-        found.append(Remark(label, slot in option.right, option.why.get(slot, "")))
+        found.append(SlotFeedback(label, slot in option.right, option.why.get(slot, "")))
     return found
 
 
-def evidence(question: Question, state: State) -> list[Shown]:
+def evidence(question: Question, state: AttemptHistory) -> list[ShownRun]:
     experiment = question.experiment(state.answer) if state.answer else None
     if experiment and state.outcome:
         return [_shown(question, experiment, state.outcome)]
     return []
 
 
-def demonstrations(question: Question, state: State) -> list[Shown]:
+def demonstrations(question: Question, state: AttemptHistory) -> list[ShownRun]:
     return [_shown(question, *pair) for pair in zip(question.demos, state.demos, strict=False)]
 
 
@@ -85,10 +85,10 @@ def right_answer(question: Question) -> list[str]:
     ]
 
 
-def _shown(question: Question, experiment: Experiment, outcome: Outcome) -> Shown:
+def _shown(question: Question, experiment: Experiment, outcome: ExperimentResult) -> ShownRun:
     title = f"Ran on {experiment.cluster}"
     if experiment.caption:
         title = f"{experiment.caption} ({experiment.cluster})"
     on_the_page = question.blanks or experiment.code == question.code
     output = outcome.output if outcome.text else "Nothing was printed, and nothing was raised."
-    return Shown(title, "" if on_the_page else experiment.code, output, outcome.error)
+    return ShownRun(title, "" if on_the_page else experiment.code, output, outcome.error)

@@ -3,20 +3,20 @@
 import os
 import re
 import tomllib
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn
 
 from ddplab.launcher.arguments import check_cluster
-from ddplab.quiz.model import BLANK, CHOICE, DIFFICULTIES, LETTERS, Experiment, Option, Question
-from ddplab.quiz.schema import QuestionError, Table
+from ddplab.quiz.model import BLANK, CHOICE, LETTERS, Experiment, Option, Question, QuestionError
+
+if TYPE_CHECKING:
+    from ddplab.quiz.schema import OptionTable, QuestionTable, RunTable
 
 FILE_NAME = "questions.toml"
 VERSION = 1
 
 _ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_QUESTION_KEYS = "id difficulty prompt code hint mistakes solution option run demo".split()  # noqa: SIM905
-_RUN_KEYS = [field.name for field in fields(Experiment)]
 _ELSEWHERE = "elsewhere"
 
 
@@ -26,6 +26,9 @@ def question_ids(folder: str | os.PathLike[str]) -> list[str]:
 
 
 def load(folder: str | os.PathLike[str]) -> dict[str, Question]:
+    """A lesson's questions, by id. Raises `QuestionError` for the first mistake in the file."""
+    from ddplab.quiz.schema import question_tables
+
     path = Path(folder, FILE_NAME).absolute()
     name = f"{path.parent.name}/{FILE_NAME}"
     try:
@@ -45,18 +48,19 @@ def load(folder: str | os.PathLike[str]) -> dict[str, Question]:
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise QuestionError(f"{name} is for a newer ddplab (format {version}). Upgrade ddplab.")
-    top = Table(document, name, ["version", "question"])
-    if top.get("version", int, None) != VERSION:
-        top.fail(f"the file must begin with `version = {VERSION}`.")
+    if version != VERSION:
+        _fail(name, f"the file must begin with `version = {VERSION}`.")
     questions: dict[str, Question] = {}
-    for number, values in enumerate(top.get("question", list, []), start=1):
-        label = values.get("id", number) if isinstance(values, dict) else number
-        table = Table(values, f"{name}, question {label!r}", _QUESTION_KEYS)
-        question = _question(table)
-        if question.id in questions:
-            table.fail("an earlier question has the same id.")
-        questions[question.id] = question
+    for table in question_tables(document, name):
+        place = f"{name}, question {table.id!r}"
+        if table.id in questions:
+            _fail(place, "an earlier question has the same id.")
+        questions[table.id] = _question(table, place)
     return questions
+
+
+def _fail(place: str, cause: str) -> NoReturn:
+    raise QuestionError(f"{place}: {cause}") from None
 
 
 def _near(path: Path, complaint: str) -> str:
@@ -67,133 +71,128 @@ def _near(path: Path, complaint: str) -> str:
     return f", question {ids[0]!r}" if ids else ""
 
 
-def _question(table: Table) -> Question:
-    if not _ID.fullmatch(table.text("id")):
-        table.fail("an id is made of letters, digits, _ and -.")
-    if (difficulty := table.text("difficulty")) not in DIFFICULTIES:
-        table.fail(f"`difficulty` must be easy, medium or hard, not {difficulty!r}.")
-    code = table.text("code", "")
-    blanks = BLANK.findall(code)
+def _question(table: "QuestionTable", place: str) -> Question:
+    if not _ID.fullmatch(table.id):
+        _fail(place, "an id is made of letters, digits, _ and -.")
+    blanks = BLANK.findall(table.code)
     if len(set(blanks)) < len(blanks):
-        table.fail("two blanks have the same name.")
-    if "___" in BLANK.sub("", code):
-        table.fail("a blank is written ___name___, in lower case and apart from other names.")
+        _fail(place, "two blanks have the same name.")
+    if "___" in BLANK.sub("", table.code):
+        _fail(place, "a blank is written ___name___, in lower case and apart from other names.")
+    if blanks and table.run.code is not None:
+        _fail(f"{place}, run", "with blanks, what runs is the question's own `code`.")
 
-    shared = Table(table.get("run", dict, {}), f"{table.place}, run", _RUN_KEYS)
-    if blanks and "code" in shared.values:
-        shared.fail("with blanks, what runs is the question's own `code`.")
-    run = _experiment(shared, Experiment(code=code))
-    options = tuple(
-        _option(values, f"{table.place}, option {number}", blanks, run)
-        for number, values in enumerate(table.get("option", list), start=1)
-    )
-    demos = tuple(
-        _runnable(Table(values, f"{table.place}, demo {number}", _RUN_KEYS), run)
-        for number, values in enumerate(table.get("demo", list, []), start=1)
-    )
+    run = _experiment(table.run, f"{place}, run", Experiment(code=table.code))
     question = Question(
-        id=table.text("id"),
-        difficulty=difficulty,
-        prompt=table.text("prompt"),
-        code=code,
-        options=options,
-        hint=table.text("hint"),
-        mistakes=table.texts("mistakes"),
-        solution=table.text("solution"),
+        id=table.id,
+        difficulty=table.difficulty,
+        prompt=table.prompt,
+        code=table.code,
+        options=tuple(
+            _option(option, f"{place}, option {number}", blanks, run)
+            for number, option in enumerate(table.option, start=1)
+        ),
+        hint=table.hint,
+        mistakes=tuple(table.mistakes),
+        solution=table.solution,
         run=run,
-        demos=demos,
+        demos=tuple(
+            _runnable(demo, f"{place}, demo {number}", run)
+            for number, demo in enumerate(table.demo, start=1)
+        ),
     )
-    _check_key(question, table)
+    _check_key(question, place)
     return question
 
 
-def _check_key(question: Question, table: Table) -> None:
+def _check_key(question: Question, place: str) -> None:
     options = question.options
     if not 2 <= len(options) <= len(LETTERS):
-        table.fail(f"a question has 2 to {len(LETTERS)} options, and this has {len(options)}.")
+        _fail(place, f"a question has 2 to {len(LETTERS)} options, and this has {len(options)}.")
     if len({option.text for option in options}) < len(options):
-        table.fail("two options have the same text.")
-    if not question.mistakes:
-        table.fail("`mistakes` is empty.")
+        _fail(place, "two options have the same text.")
     for slot, right in zip(question.slots, question.key, strict=True):
         where = f" in the blank `{slot}`" if question.blanks else ""
         if len(right) in (0, len(options)):
-            table.fail(f"{'every' if right else 'no'} option is right{where}.")
+            _fail(place, f"{'every' if right else 'no'} option is right{where}.")
     if question.blanks:
-        _compile(table, "code", question.filled(tuple(right[0] for right in question.key)))
+        _compile(place, "code", question.filled(tuple(right[0] for right in question.key)))
     if question.blanks and question.demos:
-        table.fail("a question with blanks has no `demo`: it runs the student's answer.")
+        _fail(place, "a question with blanks has no `demo`: it runs the student's answer.")
     if question.demos and not all(option.claims for option in options if option.right):
-        table.fail("with a `demo`, the right option needs `claims`: words that the demo prints.")
+        _fail(place, "with a `demo`, the right option needs `claims`: words that the demo prints.")
     if not question.demos and any(option.claims for option in options):
-        table.fail("`claims` is about a `demo`, and there is none.")
+        _fail(place, "`claims` is about a `demo`, and there is none.")
 
 
-def _option(values: Any, place: str, blanks: list[str], shared: Experiment) -> Option:
-    keys = ["text", "right", "why", "shows"] + ([] if blanks else ["claims", "run"])
-    table = Table(values, place, keys)
-    text, slots = table.text("text"), blanks or [CHOICE]
-    if blanks and "\n" in text:
-        table.fail("an option for a blank is one line.")
-    if len(slots) == 1 and not isinstance(table.values.get("right"), list):
-        right = frozenset(slots if table.get("right", bool, False) else [])
+def _option(table: "OptionTable", place: str, blanks: list[str], shared: Experiment) -> Option:
+    slots = blanks or [CHOICE]
+    if blanks and (misplaced := sorted(table.model_fields_set & {"claims", "run"})):
+        _fail(place, f"`{misplaced[0]}` is for multiple choice, and this question has a blank.")
+    if blanks and "\n" in table.text:
+        _fail(place, "an option for a blank is one line.")
+    if isinstance(table.right, list):
+        right = frozenset(table.right)
+    elif len(slots) == 1:
+        right = frozenset(slots if table.right else [])
     else:
-        right = frozenset(table.texts("right", []))
+        _fail(place, "`right` must be a list of blanks, since there are several.")
     if unknown := sorted(right - set(blanks or right & {CHOICE})):
-        table.fail(f"`right` names `{unknown[0]}`, and the code has no such blank.")
+        _fail(place, f"`right` names `{unknown[0]}`, and the code has no such blank.")
 
-    why = _by_slot(table, "why", slots, right)
+    why = _by_slot(table.why, f"{place}, why", slots, right)
     for slot in slots:
         if slot not in right and slot not in why:
-            table.fail(
-                "`why` must say what is wrong with it" + f" in `{slot}`" * bool(blanks) + "."
+            _fail(
+                place, "`why` must say what is wrong with it" + f" in `{slot}`" * bool(blanks) + "."
             )
-    run = None
-    if "run" in table.values:
-        run = _runnable(Table(table.values["run"], f"{place}, run", _RUN_KEYS), shared)
-    shows = _by_slot(table, "shows", slots, right)
+    run = _runnable(table.run, f"{place}, run", shared) if table.run else None
+    shows = _by_slot(table.shows, f"{place}, shows", slots, right)
     if shows and not (blanks or run):
-        table.fail("`shows` is about this option's `run`, and it has none.")
-    return Option(text, right, why, shows, table.text("claims", ""), run)
+        _fail(place, "`shows` is about this option's `run`, and it has none.")
+    return Option(table.text, right, why, shows, table.claims, run)
 
 
-def _by_slot(table: Table, key: str, slots: list[str], right: frozenset[str]) -> dict[str, str]:
-    """One text stands for the slots where the option is wrong, or for all if there are none."""
+def _by_slot(
+    texts: str | dict[str, str], place: str, slots: list[str], right: frozenset[str]
+) -> dict[str, str]:
+    """An option's `why` or `shows`, by slot.
+
+    One text stands for the slots where the option is wrong, or for all if there are none.
+    """
+    from ddplab.quiz.schema import unknown_key
+
     wrong = [slot for slot in slots if slot not in right]
-    if not isinstance(table.values.get(key), dict):
-        return dict.fromkeys(wrong or slots, table.text(key)) if key in table.values else {}
-    texts = Table(table.values[key], f"{table.place}, {key}", [*slots, _ELSEWHERE])
-    rest = dict.fromkeys(wrong, texts.text(_ELSEWHERE)) if _ELSEWHERE in texts.values else {}
-    return rest | {slot: texts.text(slot) for slot in slots if slot in texts.values}
+    if isinstance(texts, str):
+        return dict.fromkeys(wrong or slots, texts)
+    if complaint := unknown_key(texts, [*slots, _ELSEWHERE]):
+        _fail(place, complaint)
+    rest = dict.fromkeys(wrong, texts[_ELSEWHERE]) if _ELSEWHERE in texts else {}
+    return rest | {slot: texts[slot] for slot in slots if slot in texts}
 
 
-def _runnable(table: Table, shared: Experiment) -> Experiment:
-    experiment = _experiment(table, shared)
+def _runnable(table: "RunTable", place: str, shared: Experiment) -> Experiment:
+    experiment = _experiment(table, place, shared)
     if not experiment.code:
-        table.fail("there is no `code` to run.")
-    _compile(table, "code", experiment.code)
+        _fail(place, "there is no `code` to run.")
+    _compile(place, "code", experiment.code)
     return experiment
 
 
-def _experiment(table: Table, base: Experiment) -> Experiment:
-    kinds = {"world_size": int, "nodes": int, "simulated_gpus": int, "init": bool}
-    changes: dict[str, Any] = {
-        key: table.get(key, kinds[key]) if key in kinds else table.text(key, "")
-        for key in table.values
-    }
-    experiment = replace(base, **changes)
+def _experiment(table: "RunTable", place: str, base: Experiment) -> Experiment:
+    experiment = replace(base, **table.model_dump(exclude_unset=True))
     try:
         check_cluster(experiment.world_size, experiment.nodes, None, experiment.simulated_gpus)
     except ValueError as error:
-        table.fail(str(error))
-    _compile(table, "setup", experiment.setup)
-    _compile(table, "report", experiment.report)
-    _compile(table, "expect", experiment.expect, "eval")
+        _fail(place, str(error))
+    _compile(place, "setup", experiment.setup)
+    _compile(place, "report", experiment.report)
+    _compile(place, "expect", experiment.expect, "eval")
     return experiment
 
 
-def _compile(table: Table, key: str, code: str, mode: str = "exec") -> None:
+def _compile(place: str, key: str, code: str, mode: str = "exec") -> None:
     try:
         compile(code, key, mode)
     except (SyntaxError, ValueError) as error:
-        table.fail(f"`{key}` is not valid Python: {error}.")
+        _fail(place, f"`{key}` is not valid Python: {error}.")

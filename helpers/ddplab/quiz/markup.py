@@ -40,7 +40,7 @@ def phrase(text: str) -> str:
 
 
 def highlighted(code: str) -> str:
-    """Each blank becomes an empty `<span data-blank>`, also inside a string."""
+    """Python code as coloured HTML, in which each blank is an empty `<span data-blank>`."""
     parts = []
     # The lexer needs a last newline, which is then cut off again.
     for start, token, text in PythonLexer().get_tokens_unprocessed(code + "\n"):

@@ -8,13 +8,19 @@ from string import ascii_uppercase
 from ddplab.analysis.words import counted
 
 ATTEMPTS = 3
-DIFFICULTIES = ("easy", "medium", "hard")
 LETTERS = ascii_uppercase
 CHOICE = "choice"  # the one slot of a multiple-choice question
 # A blank is a valid Python name, so code with blanks can be compiled and highlighted as it is.
 BLANK = re.compile(r"\b___([a-z][a-z0-9]*(?:_[a-z0-9]+)*)___\b")
 
 Answer = tuple[int, ...]  # for each slot, the index of an option
+
+
+class QuestionError(ValueError):
+    """A questions file can't be used, or has no such question. The text says where and why."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"{type(self).__name__}: {self}"]  # IPython shows this in place of our frames
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Option:
-    """`right` names slots, and `why` and `shows` are by slot."""
+    """One option of a question. `right` names slots, and `why` and `shows` are by slot."""
 
     text: str
     right: frozenset[str]
@@ -60,6 +66,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Question:
+    """One practice question. A slot is a blank in its code, or the one choice among its options."""
+
     id: str
     difficulty: str
     prompt: str

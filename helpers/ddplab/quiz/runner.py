@@ -23,8 +23,8 @@ from ddplab.gpus import where
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """`output` is what the ranks printed, and `error` the diagnosis if the launch failed."""
+class ExperimentResult:
+    """What an experiment gave: the ranks' `output`, and the diagnosis as `error` if it failed."""
 
     succeeded: bool
     output: str
@@ -35,7 +35,7 @@ class Outcome:
         return "\n".join(part for part in (self.output, self.error) if part)
 
 
-def run(experiment: Experiment) -> Outcome:
+def run(experiment: Experiment) -> ExperimentResult:
     error = ""
     try:
         ran = launch(
@@ -51,7 +51,7 @@ def run(experiment: Experiment) -> Outcome:
         ran, error = failure.run, str(failure)
     succeeded = experiment.raises in error if experiment.raises else not error and all(ran.results)
     output = "\n".join(labelled([text.splitlines() for text in ran.output]))
-    return Outcome(succeeded, output, error)
+    return ExperimentResult(succeeded, output, error)
 
 
 def _on_rank(experiment: Experiment) -> bool:

@@ -1,18 +1,20 @@
-"""A student at one question: answers are run, counted and saved. The widget is only its face."""
+"""Answering a practice question, from the widget or from Python."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from ddplab.course import progress_file
 from ddplab.quiz import runner
-from ddplab.quiz.attempts import SECTION, State, from_json, to_json
+from ddplab.quiz.attempts import SECTION, AttemptHistory, from_json, to_json
 from ddplab.quiz.model import Answer, Question
 
 # Where the file can't be written, attempts still count for as long as the kernel lives.
-_unsaved: dict[tuple[Path, str], State] = {}
+_unsaved: dict[tuple[Path, str], AttemptHistory] = {}
 
 
-class Sitting:
+class QuizSession:
+    """One student at one question. It runs each answer, counts the attempt and saves it."""
+
     def __init__(self, question: Question, folder: Path) -> None:
         self.question = question
         self.notice: str | None = None
@@ -20,7 +22,7 @@ class Sitting:
         self.state = self._read()
 
     def submit(self, answer: Answer) -> None:
-        """The key decides the verdict. The run is its evidence, and the tests hold them equal."""
+        """Run an answer and count it. The key decides if it is right; the run is evidence."""
         experiment = self.question.experiment(answer)
         outcome = runner.run(experiment) if experiment else None
         # Read again: the same question may be open in another cell or another kernel.
@@ -30,19 +32,19 @@ class Sitting:
         self._write(state)
 
     def start_over(self) -> None:
-        self._write(State())
+        self._write(AttemptHistory())
 
     def dismiss_notice(self) -> None:
         self.notice = None
 
-    def _read(self) -> State:
+    def _read(self) -> AttemptHistory:
         found = progress_file.read(self._folder)
         self.notice = found.notice or self.notice
         entry = found.sections.get(SECTION, {}).get(self.question.id)
         return _unsaved.get((self._folder, self.question.id), from_json(entry, self.question))
 
-    def _write(self, state: State) -> None:
-        entry = None if state == State() else to_json(state, self.question)
+    def _write(self, state: AttemptHistory) -> None:
+        entry = None if state == AttemptHistory() else to_json(state, self.question)
         notice = progress_file.write(self._folder, SECTION, self.question.id, entry)
         self.state, self.notice = state, notice or self.notice
         _unsaved.pop((self._folder, self.question.id), None)

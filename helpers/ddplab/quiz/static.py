@@ -9,7 +9,7 @@ from textwrap import indent
 from ddplab.quiz import feedback
 from ddplab.quiz.markup import phrase, prose
 from ddplab.quiz.model import ATTEMPTS, BLANK, LETTERS, Question
-from ddplab.quiz.session import Sitting
+from ddplab.quiz.session import QuizSession
 
 _BOX = "border: 1px solid #8888; border-radius: 6px; padding: 12px 16px; max-width: 52em"
 _SPACED = '<p style="margin-top: 1em; line-height: 1.7">'
@@ -58,12 +58,12 @@ def question_text(question: Question) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def feedback_text(sitting: Sitting) -> str:
-    question, state = sitting.question, sitting.state
-    parts = [sitting.notice, f"{feedback.verdict(question, state)} {feedback.status(state)}."]
+def feedback_text(session: QuizSession) -> str:
+    question, state = session.question, session.state
+    parts = [session.notice, f"{feedback.verdict(question, state)} {feedback.status(state)}."]
     parts += map(_run_text, feedback.evidence(question, state))
-    remarks = feedback.remarks(question, state)
-    parts += [f"{remark.heading} {remark.why}" for remark in remarks if remark.why or remarks[1:]]
+    slots = feedback.slot_feedback(question, state)
+    parts += [f"{slot.heading} {slot.why}" for slot in slots if slot.why or slots[1:]]
     if state.finished:
         parts += ["\n".join(["Worked solution", *feedback.right_answer(question)])]
         parts += [question.solution, *map(_run_text, feedback.demonstrations(question, state))]
@@ -89,6 +89,6 @@ def _numbered(question: Question) -> str:
     return BLANK.sub(lambda blank: f"___{question.blanks.index(blank[1]) + 1}___", question.code)
 
 
-def _run_text(shown: feedback.Shown) -> str:
+def _run_text(shown: feedback.ShownRun) -> str:
     blocks = [indent(shown.code, "  > "), indent(shown.output, "  "), indent(shown.error, "  ")]
     return "\n".join([f"{shown.title}:", *filter(None, blocks)])

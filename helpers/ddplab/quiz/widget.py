@@ -13,7 +13,7 @@ from IPython.display import display
 from ddplab.quiz import feedback, static
 from ddplab.quiz.markup import highlighted, phrase, prose
 from ddplab.quiz.model import ATTEMPTS, LETTERS, Question
-from ddplab.quiz.session import Sitting
+from ddplab.quiz.session import QuizSession
 
 _HERE = Path(__file__).parent
 _VIEW = "application/vnd.jupyter.widget-view+json"
@@ -25,10 +25,10 @@ _HIDE_DEAD_WIDGET = (
 )
 
 
-def show(sitting: Sitting) -> None:
-    """Two outputs: the static question, and the widget, which hides it for as long as it lives."""
-    widget = PracticeWidget(sitting)
-    copy = static.bundle(sitting.question)
+def show(session: QuizSession) -> None:
+    """Display the static question, and the widget, which hides it for as long as it lives."""
+    widget = PracticeWidget(session)
+    copy = static.bundle(session.question)
     copy["text/html"] = (
         f'<div class="ddp-q-copy-{widget.model_id}">{_HIDE_DEAD_WIDGET}{copy["text/html"]}</div>'
     )
@@ -44,10 +44,10 @@ class PracticeWidget(anywidget.AnyWidget):
     question = traitlets.Dict().tag(sync=True)
     progress = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, sitting: Sitting) -> None:
-        super().__init__(progress=_progress(sitting))
-        self.question = _question(sitting.question) | {"copy": f"ddp-q-copy-{self.model_id}"}
-        self._sitting = sitting
+    def __init__(self, session: QuizSession) -> None:
+        super().__init__(progress=_progress(session))
+        self.question = _question(session.question) | {"copy": f"ddp-q-copy-{self.model_id}"}
+        self._session = session
         self._working = threading.Lock()
         self.on_msg(self._receive)
 
@@ -61,18 +61,18 @@ class PracticeWidget(anywidget.AnyWidget):
         threading.Thread(target=context.run, args=(self._act, message), daemon=True).start()
 
     def _act(self, message: Any) -> None:
-        sitting = self._sitting
+        session = self._session
         try:
-            sitting.dismiss_notice()
+            session.dismiss_notice()
             if message == {"action": "start over"}:
-                sitting.start_over()
+                session.start_over()
             else:
-                sitting.submit(tuple(message["answer"]))
+                session.submit(tuple(message["answer"]))
         except Exception as error:  # nobody would see a thread's traceback
-            sitting.notice = f"That couldn't be run, and no attempt was used. {error}"
+            session.notice = f"That couldn't be run, and no attempt was used. {error}"
         finally:
             self._working.release()
-            self.progress = _progress(sitting)
+            self.progress = _progress(session)
 
 
 def _question(question: Question) -> dict[str, Any]:
@@ -95,10 +95,10 @@ def _question(question: Question) -> dict[str, Any]:
     }
 
 
-def _progress(sitting: Sitting) -> dict[str, Any]:
-    question, state = sitting.question, sitting.state
-    remarks = feedback.remarks(question, state)
-    reasons = [_why(remark) for remark in remarks if remark.why]  # the marks say the rest
+def _progress(session: QuizSession) -> dict[str, Any]:
+    question, state = session.question, session.state
+    slots = feedback.slot_feedback(question, state)
+    reasons = [_why(slot) for slot in slots if slot.why]  # the marks say the rest
     solution = [
         f'<p class="ddp-q-key">{"<br>".join(map(phrase, feedback.right_answer(question)))}</p>',
         prose(question.solution),
@@ -106,23 +106,23 @@ def _progress(sitting: Sitting) -> dict[str, Any]:
     ]
     return {
         "busy": False,
-        "notice": sitting.notice or "",
+        "notice": session.notice or "",
         "status": feedback.status(state),
         "solved": state.solved,
         "used": state.attempts,
         "answer": list(state.answer or []),
-        "marks": [remark.right for remark in remarks],
+        "marks": [slot.right for slot in slots],
         "verdict": feedback.verdict(question, state),
         "feedback": "".join([*map(_run, feedback.evidence(question, state)), *reasons]),
         "solution": "".join(solution) if state.finished else "",
     }
 
 
-def _why(remark: feedback.Remark) -> str:
-    return f'<div class="ddp-q-why">{prose(f"**{remark.heading}** {remark.why}")}</div>'
+def _why(slot: feedback.SlotFeedback) -> str:
+    return f'<div class="ddp-q-why">{prose(f"**{slot.heading}** {slot.why}")}</div>'
 
 
-def _run(shown: feedback.Shown) -> str:
+def _run(shown: feedback.ShownRun) -> str:
     blocks = {
         "source": highlighted(shown.code),
         "output": escape(shown.output),

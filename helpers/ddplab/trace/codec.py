@@ -21,7 +21,7 @@ _HELD_SECONDS = 0.05
 
 
 class _Shorthand(NamedTuple):
-    """From here on, a plain `(number, values)` stands for the message `make(*values)`."""
+    """A message that says: from here on, `(number, values)` stands for `make(*values)`."""
 
     number: int
     make: Callable[..., Message]
@@ -31,7 +31,7 @@ _Item = Message | _Shorthand | tuple[int, tuple[Any, ...]]
 
 
 class Sender:
-    """A rank's end. A call writes at once, so that nothing is lost if the rank then aborts."""
+    """The rank's end of the pipe. A call writes at once, so nothing is lost if the rank aborts."""
 
     def __init__(self, fd: int) -> None:
         self._fd: int | None = fd
@@ -53,7 +53,7 @@ class Sender:
         self._write(message, wait=True)
 
     def soon(self, message: _Item) -> None:
-        """For what no diagnosis waits on: it goes with the next write, which is cheaper.
+        """Send a message with the next write, which is cheaper. For what no diagnosis waits on.
 
         This never blocks, so a finalizer may call it in the middle of a write.
         """
@@ -95,7 +95,7 @@ class Sender:
 
 
 class Decoder:
-    """The caller's end: turns chunks of bytes back into events."""
+    """The launcher's end of the pipe, which turns chunks of bytes back into events."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -1,4 +1,4 @@
-"""The record of a run: plain data that a rank sends and everything else reads."""
+"""The events that a rank sends about its communication and its end, as plain data."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeVar

@@ -11,7 +11,7 @@ ModelId = tuple[Group, int]
 
 
 class Span(NamedTuple):
-    """A stretch of a rank's own work. One that has no `end` was still going on."""
+    """One forward pass, backward pass or optimizer step. It has no `end` while it goes on."""
 
     phase: Phase
     start: float
@@ -50,7 +50,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class IndicesRead:
-    """What a pass over a dataset with indices read."""
+    """The indices that one loop read from a map-style dataset."""
 
     size: int  # of the dataset
     reads: int
@@ -66,7 +66,7 @@ class IndicesRead:
 
 @dataclass(frozen=True)
 class StreamRead:
-    """Checksums of the samples in a stream's first batches."""
+    """Checksums of the samples in the first batches of a loop over an `IterableDataset`."""
 
     batches: tuple[tuple[int, ...], ...]
     workers: int
@@ -74,7 +74,7 @@ class StreamRead:
 
 @dataclass(frozen=True)
 class DataLoop:
-    """One loop over a loader or a sampler."""
+    """One loop over a DataLoader or a sampler, such as an epoch or an evaluation."""
 
     read: IndicesRead | StreamRead
     complete: bool

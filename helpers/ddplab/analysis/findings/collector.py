@@ -13,7 +13,7 @@ _EPOCHS_KEPT = 64
 
 
 class FindingCollector:
-    """A mistake in the data is reported once, however many epochs repeat it."""
+    """The findings of a run so far. Each is reported once, however many epochs repeat it."""
 
     def __init__(self) -> None:
         self._drift = DriftDetector()
@@ -54,7 +54,7 @@ class FindingCollector:
         group: Group,
         judge: Callable[[dict[Rank, DataLoop]], Finding | None],
     ) -> None:
-        """Judge each rank's n-th pass of a series, once the whole group has reported it."""
+        """Judge each rank's n-th loop of a series, once the whole group has reported it."""
         self._counts[rank, series] += 1
         key = (series, self._counts[rank, series])
         loops = self._waiting.setdefault(key, {})

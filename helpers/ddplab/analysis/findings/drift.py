@@ -14,7 +14,10 @@ _MOMENTS_KEPT, _EARLIEST_KEPT = 2000, 100
 
 
 class DriftDetector:
-    """Replicas that become equal again are forgiven: sharded optimizers and averaging do that."""
+    """Compares the ranks' checksums of each model, and remembers when they began to differ.
+
+    Replicas that become equal again are no finding: sharded optimizers and averaging do that.
+    """
 
     def __init__(self) -> None:
         self._names: dict[ModelId, tuple[str, ...]] = {}

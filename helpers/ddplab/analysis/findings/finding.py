@@ -10,6 +10,8 @@ FindingKind = Literal["replicas-diverged", "duplicate-data", "epoch-repeats", "p
 
 @dataclass(frozen=True, repr=False)
 class Finding(Problem):
+    """A likely bug that raised no error. Code decides by `kind` and `ranks`; the rest is text."""
+
     kind: FindingKind
     ranks: tuple[int, ...]
     cause: str

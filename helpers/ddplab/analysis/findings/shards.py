@@ -1,4 +1,4 @@
-"""Pure functions of the ranks' loops over the data: duplicates, gaps, repeats and padding."""
+"""Findings about the data that the ranks read: duplicates, gaps, repeats and padding."""
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -35,7 +35,7 @@ def _count(reads: Sequence[IndicesRead]) -> tuple[int, int]:
 
 
 def _same_dataset(a: IndicesRead, b: IndicesRead) -> bool:
-    """Equal indices mean nothing where each rank holds a dataset of its own."""
+    """Whether two ranks' samples show that they hold one dataset, and not one each."""
     shared = sorted(a.samples.keys() & b.samples.keys())
     for part, fewest in ((0, 2), (1, _FEWEST_TELLING_LABELS)):
         ours, theirs = ([read.samples[index][part] for index in shared] for read in (a, b))
@@ -45,7 +45,10 @@ def _same_dataset(a: IndicesRead, b: IndicesRead) -> bool:
 
 
 def duplicates(loops: Mapping[Rank, DataLoop]) -> Finding | None:
-    """`loops` are those of the ranks that averaged their gradients in the same epoch."""
+    """A finding if ranks read the same samples, or missed some, in one epoch.
+
+    `loops` are those of the ranks that averaged their gradients in it.
+    """
     if all(isinstance(own.read, StreamRead) for own in loops.values()):
         return _stream_duplicates(loops)
     if not (reads := _indexed(loops)):
@@ -121,7 +124,7 @@ def _workers_repeat(stream: StreamRead) -> bool:
 
 
 def same_inputs(inputs: Mapping[Rank, Sequence[Inputs]]) -> Finding | None:
-    """For data that came through no loader: the replicas' first inputs, compared directly."""
+    """A finding if the replicas' first inputs were identical, which needs no loader."""
     values = {tuple(item.value for item in own) for own in inputs.values()}
     first = next(iter(values))
     if len(inputs) < 2 or len(values) > 1 or len(first) < 2 or None in first:
@@ -137,7 +140,7 @@ def same_inputs(inputs: Mapping[Rank, Sequence[Inputs]]) -> Finding | None:
 
 
 def repeats(before: DataLoop, now: DataLoop) -> bool:
-    """Whether one rank's training pass was meant to be shuffled anew, and wasn't."""
+    """Whether one rank's epoch was meant to be shuffled anew, and wasn't."""
     a, b = before.read, now.read
     if not (isinstance(a, IndicesRead) and isinstance(b, IndicesRead) and b.shuffled):
         return False
@@ -147,6 +150,7 @@ def repeats(before: DataLoop, now: DataLoop) -> bool:
 
 
 def repeated_epoch(loops: Mapping[Rank, DataLoop]) -> Finding:
+    """The finding for loops of which `repeats` is true."""
     advice = "Something resets the sampler's generator before each epoch. Seed it once."
     if any(isinstance(own.read, IndicesRead) and own.read.shuffle_key for own in loops.values()):
         advice = "The order follows seed + epoch. Call sampler.set_epoch(epoch) before each epoch."
@@ -155,7 +159,10 @@ def repeated_epoch(loops: Mapping[Rank, DataLoop]) -> Finding:
 
 
 def padding(loops: Mapping[Rank, DataLoop]) -> Finding | None:
-    """`loops` had no backward, and were followed by the same sum over these ranks."""
+    """A finding if an evaluation counted a sampler's padding.
+
+    `loops` had no backward pass, and were followed by the same sum over these ranks.
+    """
     if not (reads := _indexed(loops)) or not all(own.complete for own in loops.values()):
         return None
     distinct, total = _count(reads)[0], sum(read.reads for read in reads)
