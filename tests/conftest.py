@@ -2,7 +2,10 @@
 
 import pytest
 
-from ddplab.course import activate
+from ddplab.course import activate, lessons_folder
+from ddplab.course.copying import copy_lessons
+from ddplab.course.outline import lesson_names
+from tests.kernels import kernel_in
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,3 +17,29 @@ def own_jupyter(tmp_path_factory):
             patch.setenv(variable, str(home / variable.lower()))
         activate()
         yield
+
+
+@pytest.fixture(scope="session")
+def course(tmp_path_factory):
+    """A student's copy of the lessons."""
+    folder = tmp_path_factory.mktemp("student")
+    copy_lessons(lessons_folder(), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def kernel(course, pytestconfig):
+    """A student's kernel in the first lesson. It is shared, since it takes seconds to warm."""
+    with kernel_in(course / lesson_names(course)[0]) as kernel:
+        reply = kernel.run(
+            "import ddplab, os, sys, threading\n"
+            f"sys.path.append({str(pytestconfig.rootpath)!r})\n"
+            "import torch, torch.distributed as dist\n"
+            "from ddplab import *\nfrom ddpgrade import *\n"
+            "from tests.masters.lessons import answers_module\n"
+            "_answers = answers_module('01_process_groups')\n"
+            "mean_by_objects, mean_of_means = _answers.mean_by_objects, _answers.mean_of_means",
+            watched=True,
+        )
+        assert reply.error == ""
+        yield kernel

@@ -70,6 +70,7 @@ def test_a_gpu_that_the_node_lacks_is_explained():
     assert "local rank" in error.diagnosis.advice
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_that_asks_for_its_rank_is_explained():
     error = failure(ask_in_a_spawned_worker, world_size=1)
     assert "loader worker is never in the group" in error.diagnosis.advice

@@ -60,6 +60,7 @@ def test_an_extra_call_inside_the_training_loop_is_not_blamed_on_the_batches_alo
         launch(main)
 
 
+@pytest.mark.slow
 def test_right_cases_raise_no_alarm():
     names = ("daemon_dataloader", "ok_slow_rank", "ok_join_uneven", "ok_subgroups")
     workers, slow, join, subgroups = runs = list(map(run_case, names))

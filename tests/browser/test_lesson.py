@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.masters.lessons import LESSONS, REPOSITORY, answers, master
@@ -30,6 +31,7 @@ def test_a_student_solves_an_exercise_and_practises(lab):
     expect(question).to_contain_text("Solved on attempt 1 of 3")
 
 
+@pytest.mark.slow
 def test_a_master_opens_with_its_questions_readable(lab):
     folder = shutil.copytree(REPOSITORY / "source" / LESSON, lab.new_folder() / LESSON)
     notebook = lab.open(folder / f"{LESSON}.ipynb")

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from ddplab.course import progress_file
@@ -43,6 +44,7 @@ def saved_state(notebook, id):
     return entry and (entry["solved"], entry["attempts"])
 
 
+@pytest.mark.slow
 def test_three_misses_open_the_solution_and_last_through_a_reload_and_a_restart(lab):
     notebook, question = open_questions(lab, "01_process_groups", "backend")
     page, static = notebook.page, notebook.output(1).locator(".ddp-q-static")
@@ -138,6 +140,7 @@ def test_drag_click_and_keyboard_all_answer(lab):
     assert saved_state(notebook, "sampler") == saved_state(notebook, "first_batch") == (True, 2)
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_a_long_run_leaves_the_notebook_alone(lab):
     folder = write_questions(lab.new_folder())
     (folder / progress_file.FILE_NAME).write_text("{")
@@ -187,6 +190,7 @@ WORST_CONTRAST = """root => {
 }"""
 
 
+@pytest.mark.slow
 def test_it_is_legible_in_both_themes(lab, tmp_path):
     """The pictures are left in `tmp_path`, for a person to look at."""
     notebook, *questions = open_questions(lab, "04_training_step", "training_step", "never_synced")

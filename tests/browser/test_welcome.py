@@ -1,6 +1,7 @@
 """The welcome notebook, and how notes look where Jupyter trusts nothing."""
 
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 from ddplab.course import lessons_folder, was_opened
@@ -11,6 +12,7 @@ from tests.masters.lessons import LESSONS
 WORDS = "Between $1 and $2 <img src=x>"
 
 
+@pytest.mark.slow
 def test_an_untrusted_note_keeps_its_look_and_progress_leads_to_the_next_lesson(lab):
     folder = lab.new_folder()
     copy_lessons(lessons_folder(), folder)

@@ -10,6 +10,7 @@ from tests.masters.lessons import REPOSITORY
 
 
 @pytest.mark.parametrize(("no_skips", "outcome"), [("", "1 skipped"), ("1", "1 error")])
+@pytest.mark.slow
 def test_the_missing_browser_is_named(no_skips, outcome, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-rs", "tests/browser/test_lesson.py", "-k", "master"],

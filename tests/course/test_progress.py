@@ -11,7 +11,7 @@ from ddplab.cli import app
 from ddplab.course import lessons_folder, progress_file
 from ddplab.course.copying import copy_lessons
 from ddplab.course.folders import is_instructors
-from ddplab.course.progress import course_progress
+from ddplab.course.progress import lesson_progress
 from ddplab.quiz import question_ids
 from tests.masters.lessons import LESSONS, REPOSITORY, master, tasks
 
@@ -75,10 +75,10 @@ def test_a_master_is_no_students_lesson():
 
 
 def test_next_goes_through_the_whole_course_in_order(copy):
-    for position, name in enumerate(LESSONS):
+    for name in LESSONS:
         graded = [("exercises", task) for task in tasks(master(name))]
         for section, key in [*graded, *(("questions", q) for q in question_ids(copy / name))]:
-            assert f"`{key}`" in course_progress(copy)[position].next
+            assert f"`{key}`" in lesson_progress(copy / name, lessons_folder() / name).next
             done = {"passed": True, "answered": True, "solved": True, "attempts": 1}
             progress_file.write(copy / name, section, key, done)
         assert f"in {name}/" not in report(copy).stdout

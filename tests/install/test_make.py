@@ -42,9 +42,10 @@ def test_no_pin_refuses_a_python_that_we_accept():
         (str(pin), python)
         for pin in pins
         if (found := installed.get(canonicalize_name(pin.name))) and found.version in pin.specifier
+        for accepted in [SpecifierSet(found.metadata.get("Requires-Python") or "")]
         for python in pythons
         if (not pin.marker or pin.marker.evaluate({"python_full_version": python}))
-        and python not in SpecifierSet(found.metadata.get("Requires-Python") or "")
+        and python not in accepted
     ]
     assert len(pins) > 100
     assert refusals == []

@@ -20,9 +20,10 @@ def questions_of(lesson):
 
 def every_question():
     for lesson in sorted(path.parent.name for path in SOURCE.glob(f"*/{FILE_NAME}")):
+        marks = [] if lesson == LESSONS[0] else [pytest.mark.lessons]
         try:
             for question in questions_of(lesson).values():
-                yield pytest.param(question, id=f"{lesson}-{question.id}")
+                yield pytest.param(question, id=f"{lesson}-{question.id}", marks=marks)
         except QuestionError as error:  # fails as a test, and lets the other lessons run
             yield pytest.param(error, id=lesson)
 

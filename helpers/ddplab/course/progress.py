@@ -57,10 +57,11 @@ def course_progress(course: Path) -> list[LessonProgress]:
     """The progress in every lesson that is installed or in the student's folder."""
     installed = lessons_folder()
     names = sorted({*lesson_names(course), *lesson_names(installed)})
-    return [_lesson_progress(course / name, installed / name) for name in names]
+    return [lesson_progress(course / name, installed / name) for name in names]
 
 
-def _lesson_progress(folder: Path, installed: Path) -> LessonProgress:
+def lesson_progress(folder: Path, installed: Path) -> LessonProgress:
+    """The progress in the student's `folder` of one lesson, whose original is in `installed`."""
     notices = []
     # The student's own notebook comes first, since it may be older than the installed one.
     lesson = outline(folder)

@@ -31,6 +31,11 @@ def right(main):
     return main
 
 
+def right_and_slow(main):
+    PROGRAMS.append(pytest.param(main, marks=pytest.mark.slow))
+    return main
+
+
 def sharded(data, batch_size=4, **options):
     return DataLoader(data, batch_size, sampler=DistributedSampler(data, **options))
 
@@ -169,7 +174,7 @@ def a_sharded_optimizer_made_by_hand():
             dist.broadcast(parameter.data, number % 3)
 
 
-@right
+@right_and_slow
 def fsdp2():
     from torch.distributed.fsdp import fully_shard
 
@@ -229,7 +234,7 @@ def unused_parameters_and_a_static_graph():
         train(sharded(dataset()), trainer=(model, torch.optim.Adam(model.parameters())))
 
 
-@right
+@right_and_slow
 def a_compiled_model():
     model, optimizer = wrapped()
     compiled = torch.compile(model, backend="eager")
@@ -254,6 +259,7 @@ def seeded_training():
     print(collectives, hash(tuple(weights)), torch.rand(1), numpy.random.rand(), random.random())
 
 
+@pytest.mark.slow
 def test_observing_adds_no_collective_and_changes_no_result_or_rng(tmp_path, pytestconfig):
     script = tmp_path / "unobserved.py"
     script.write_text(

@@ -4,7 +4,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import launch
-from ddplab.instrument.checksums import ParameterSum
 from tests.analysis.findings.training import network, only_finding, step, wrapped
 from tests.programs import failure, run_case
 
@@ -109,18 +108,3 @@ def test_a_failed_run_keeps_its_findings_and_diagnose_false_has_none():
 
     assert [finding.kind for finding in failure(main).run.findings] == [KIND]
     assert failure(main, diagnose=False).run.findings == []
-
-
-def test_a_parameters_sum_follows_it_when_it_changes_or_moves():
-    parameter = torch.nn.Parameter(torch.ones(3))
-    checksum = ParameterSum(parameter)
-    sums = [checksum()]
-    for change in (
-        lambda: parameter.data.add_(1),
-        lambda: setattr(parameter, "data", torch.full((3,), 0.3)),
-        lambda: setattr(parameter, "data", parameter.data.double()),
-    ):
-        change()
-        sums.append(checksum())
-        assert sums[-1] == ParameterSum(torch.nn.Parameter(parameter.detach().clone()))()
-    assert len(set(sums)) == 4

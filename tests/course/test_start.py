@@ -68,8 +68,10 @@ def test_help_does_not_import_torch(package):
     assert done.returncode == 0
     assert f"{package}.cli" in imported
     assert "torch" not in imported
+    assert package != "ddplab" or "pydantic" not in imported
 
 
+@pytest.mark.slow
 def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_path):
     # Settings that another project may have left: its own python3 kernel, and another address.
     other = tmp_path / "other"

@@ -29,7 +29,7 @@ def test_it_holds_the_last_value_of_every_key(tmp_path_factory, writes):
 
 def test_two_processes_lose_none_of_each_others_writes(tmp_path):
     code = (
-        "import sys\nfrom ddplab import saved\nprint(flush=True)\ninput()\n"
+        "import sys\nfrom ddplab.course import progress_file\nprint(flush=True)\ninput()\n"
         "for n in range(40): assert not progress_file.write('.', 's', f'{sys.argv[1]}{n}', n)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -60,6 +60,11 @@ def test_a_write_tells_of_the_damaged_file_that_it_replaces(tmp_path):
     (tmp_path / progress_file.FILE_NAME).write_text("{")
     assert "damaged" in progress_file.write(tmp_path, "s", "k", 1)
     assert progress_file.read(tmp_path) == progress_file.StoredProgress({"s": {"k": 1}})
+
+
+def test_text_that_is_not_valid_unicode_does_not_damage_the_file(tmp_path):
+    progress_file.write(tmp_path, "s", "k", "\udcff")
+    assert progress_file.read(tmp_path) == progress_file.StoredProgress({"s": {"k": "\udcff"}})
 
 
 def test_a_newer_file_is_left_alone(tmp_path):
