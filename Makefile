@@ -6,7 +6,7 @@ PYTHON ?= python3
 TORCH_INDEX ?=
 # The folder that `make lab` copies the lessons to.
 DIR ?= ddp-course
-# For `make refresh`; all of them if empty.
+# The lesson for `make test-lesson`, and for `make refresh`, which does them all if it is empty.
 LESSON ?=
 
 BIN := .venv/bin
@@ -16,21 +16,32 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
   --no-loadscope-reorder
 
-.PHONY: help lab test test-all lint bench refresh
+.PHONY: help lab test test-lesson validate test-all lint bench refresh
 
 help:
-	@echo "make lab        open the course in JupyterLab"
-	@echo "make test       run the tests, but for the slow ones"
-	@echo "make test-all   run every test"
-	@echo "make lint       run ruff and mypy"
-	@echo "make bench      time launching, recording and grading"
-	@echo "make refresh    rerun the masters and regenerate notebooks/ (LESSON=name for one)"
+	@echo "make lab           open the course in JupyterLab"
+	@echo "make test          run the quick tests, which touch every part"
+	@echo "make test-lesson   test one lesson's master, answers and questions (LESSON=name)"
+	@echo "make validate      test every lesson's master, answers and questions"
+	@echo "make test-all      run every test"
+	@echo "make lint          run ruff and mypy"
+	@echo "make bench         time launching, recording and grading"
+	@echo "make refresh       rerun the masters and regenerate notebooks/ (LESSON=name for one)"
 
 lab: .venv/course.stamp
 	$(BIN)/ddplab start "$(DIR)"
 
 test: .venv/dev.stamp
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not lessons and not slow"
+
+# Every test of one lesson has that lesson's name in its id.
+test-lesson: .venv/dev.stamp
+	@test -f "source/$(LESSON)/$(LESSON).ipynb" || { \
+	  echo "Name a lesson, as in LESSON=01_process_groups. There are:" $$(ls source) >&2; exit 1; }
+	$(PYTEST) -m "not slow" -k "$(LESSON)"
+
+validate: .venv/dev.stamp
+	$(PYTEST) -m "lessons and not slow"
 
 test-all: .venv/dev.stamp
 	$(PYTEST)

@@ -94,6 +94,25 @@ def validate(
 
 
 @app.command()
+def verify(
+    lesson: Annotated[str | None, typer.Argument(help="All lessons if left out.")] = None,
+    no_sandbox: NoSandbox = False,
+) -> None:
+    """Prove a lesson's checks on its master, its starters and its listed answers."""
+    from ddpgrade.classroom.release.verify import verify
+
+    proven = True
+    with _current_course() as course:
+        _choose_isolation(course, no_sandbox)
+        for name in course.select([lesson] if lesson else []):
+            for proof in verify(course, name):
+                print(f"{name}: {proof}", flush=True)
+                proven &= not proof.problems
+    if not proven:
+        raise typer.Exit(1)
+
+
+@app.command()
 def roster(
     file: Annotated[Path, typer.Argument(help="A CSV from Canvas or Moodle, or your own.")],
     id_column: Annotated[str | None, typer.Option(help="The title of the students' ids.")] = None,

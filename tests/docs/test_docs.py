@@ -1,5 +1,7 @@
 """The manual's links lead somewhere, its commands exist, and its examples run."""
 
+import importlib
+import inspect
 import pkgutil
 import re
 import shlex
@@ -11,7 +13,7 @@ import typer
 
 import ddpgrade.cli
 import ddplab.cli
-from tests.masters.lessons import LESSONS, REPOSITORY
+from tests.masters.lessons import LESSONS, REPOSITORY, master
 
 README = REPOSITORY / "README.md"
 PAGES = [README, *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -19,6 +21,7 @@ PROGRAMS = {
     "ddplab": typer.main.get_command(ddplab.cli.app),
     "ddpgrade": typer.main.get_command(ddpgrade.cli.app),
 }
+FOR_DDPGRADE_ITSELF = {"listed_in", "printed"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -79,7 +82,31 @@ def test_the_reference_has_every_command_and_only_names_that_exist():
         pkgutil.resolve_name(name)
 
 
-@pytest.mark.parametrize("name", ["launch.md", "api.md"])
+def test_the_reference_has_every_name_that_a_notebook_imports():
+    page = (REPOSITORY / "docs" / "api.md").read_text()
+    code = "\n".join(cell.source for lesson in LESSONS for cell in master(lesson).cells)
+    imports = re.findall(r"from (ddp(?:lab|grade)[\w.]*) import ([\w, ]+)", code)
+    names = {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
+    assert len(names) > 30
+    assert {name for name in names if not re.search(rf"`{re.escape(name)}\b", page)} == set()
+
+
+@pytest.mark.parametrize("module", ["", ".answers", ".crashes", ".expect", ".training", ".words"])
+def test_the_kits_page_has_each_of_its_functions_and_methods(module):
+    page = (REPOSITORY / "docs" / "writing-a-check.md").read_text()
+    kit = importlib.import_module(f"ddpgrade.kit{module}")
+    own = [
+        n
+        for n, value in inspect.getmembers(kit, inspect.isfunction)
+        if value.__module__ == kit.__name__
+    ]
+    names = {*getattr(kit, "__all__", own), *([] if module else vars(kit.Trial))}
+    public = {name for name in names if not name.startswith("_")} - FOR_DDPGRADE_ITSELF
+    assert public
+    assert {name for name in public if not re.search(rf"`@?{name}\b", page)} == set()
+
+
+@pytest.mark.parametrize("name", ["launch.md", pytest.param("api.md", marks=pytest.mark.slow)])
 def test_the_example_runs(name, tmp_path):
     (example,) = blocks(REPOSITORY / "docs" / name, "python")
     assert "assert " in example

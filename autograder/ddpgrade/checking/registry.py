@@ -12,7 +12,6 @@ from ddpgrade.kit.exercises import Exercise, defined_in
 from ddpgrade.kit.files import import_file
 from ddplab.display import shell
 
-CHECKS_FILE = "checks.py"
 _PREFIX = "lesson"  # of a folder in `exercises`, since a package's name can't start with a digit
 
 
@@ -36,13 +35,15 @@ def _candidates() -> Iterator[Exercise]:
     for lesson in built_in_lessons():
         yield from built_in(lesson)
     # A notebook's own folder, whatever `os.chdir` has done since it started.
-    yield from added_by([Path(shell().starting_dir) if shell() else Path.cwd()])
+    file = (Path(shell().starting_dir) if shell() else Path.cwd()) / "checks.py"
+    if file.is_file():
+        yield from added_by([file])
 
 
 @functools.cache
 def built_in_lessons() -> tuple[str, ...]:
-    folders = pkgutil.iter_modules(exercises.__path__)
-    return tuple(sorted(folder.name.removeprefix(_PREFIX) for folder in folders))
+    names = sorted(folder.name for folder in pkgutil.iter_modules(exercises.__path__))
+    return tuple(name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX))
 
 
 @functools.cache
@@ -56,11 +57,8 @@ def built_in(lesson: str) -> tuple[Exercise, ...]:
     return tuple(exercise for module in modules for exercise in defined_in(module))
 
 
-def added_by(folders: Iterable[Path]) -> list[Exercise]:
-    """The exercises in these folders' `checks.py`. Raises `DuplicateExercise`."""
-    files = [file for folder in folders if (file := folder / CHECKS_FILE).is_file()]
-    if not files:
-        return []
+def added_by(files: Iterable[Path]) -> list[Exercise]:
+    """The exercises in these files of an instructor's. Raises `DuplicateExercise`."""
     owners = {
         exercise.id: f"lesson {lesson}"
         for lesson in built_in_lessons()

@@ -11,6 +11,7 @@ from nbgrader.coursedir import CourseDirectory
 from nbgrader.preprocessors import NbGraderPreprocessor, SaveCells
 
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
+from ddpgrade.classroom.release.added_exercises import refuse_broken_checks
 
 Resources = dict[str, Any]
 
@@ -59,6 +60,8 @@ class SaveCellsAtAnyTime(SaveCells):
                 f"ddpgrade needs SaveCells._create_notebook, which nbgrader {version('nbgrader')} "
                 "doesn't have. Install the tested release: pip install nbgrader==0.9.6"
             )
+        # Formgrader's Generate and `nbgrader generate_assignment` come this way too.
+        refuse_broken_checks(Course(Path(CourseDirectory(config=self.config).root), self.config))
         return super().preprocess(nb, resources)
 
     def _create_notebook(self, nb: NotebookNode) -> None:

@@ -4,8 +4,13 @@ import functools
 import hashlib
 import linecache
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
+
+
+class BrokenFile(Exception):
+    """The file raised an error. The text names the file, the line and the error."""
 
 
 def import_file(file: Path) -> ModuleType:
@@ -21,5 +26,12 @@ def _run(file: Path, source: bytes) -> ModuleType:
     module = sys.modules[f"ddpgrade_file_{digest}"] = ModuleType(f"ddpgrade_file_{digest}")
     module.__file__ = str(file)
     linecache.checkcache(str(file))
-    exec(compile(source, file, "exec"), vars(module))
+    try:
+        exec(compile(source, file, "exec"), vars(module))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        cause = f"{type(error).__name__}: {error}"
+        raise BrokenFile(f"{file.parent.name}/{file.name} fails in line {line}: {cause}") from error
     return module

@@ -8,12 +8,14 @@ from pathlib import Path
 from nbgrader.converters import GenerateAssignment
 
 from ddpgrade.classroom.course import Course, CourseError
+from ddpgrade.classroom.release.added_exercises import refuse_broken_checks
 from ddpgrade.classroom.release.convert import convert
 from ddplab.course.atomic import remove_drafts, replace_folder
 
 
 def student_files(course: Course, lesson: str) -> dict[Path, bytes]:
     """The files of the lesson's student version, by relative path. Nothing is changed."""
+    refuse_broken_checks(course)
     return _generate(course, lesson, gradebook=False)
 
 
