@@ -14,6 +14,10 @@ from tests.masters.lessons import LESSONS, REPOSITORY, code_cells, master
 from tests.shutdown.sitecustomize import STRICT
 
 SANITIZER = Path(__file__).with_name("nbval.cfg")
+FIRST_IS_QUICK = [
+    LESSONS[0],
+    *(pytest.param(name, marks=pytest.mark.lessons) for name in LESSONS[1:]),
+]
 
 
 def nbval(folder: Path, scratch: Path) -> subprocess.CompletedProcess:
@@ -31,7 +35,7 @@ def nbval(folder: Path, scratch: Path) -> subprocess.CompletedProcess:
     )
 
 
-@pytest.mark.parametrize("lesson", LESSONS)
+@pytest.mark.parametrize("lesson", FIRST_IS_QUICK)
 def test_the_master_reproduces_its_outputs(lesson, tmp_path):
     done = nbval(REPOSITORY / "source" / lesson, tmp_path)
     if done.returncode != 0:
@@ -39,6 +43,7 @@ def test_the_master_reproduces_its_outputs(lesson, tmp_path):
     assert f" {len(code_cells(master(lesson)))} passed" in done.stdout
 
 
+@pytest.mark.lessons
 def test_a_changed_output_fails_and_only_the_cell_number_is_forgiven(tmp_path):
     course = empty_course(tmp_path / "course")
     save(course, "# %%\nprint('Cell 7, line 9   loss 0.25')\n" * 4)

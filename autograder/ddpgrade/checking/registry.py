@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ddpgrade import exercises
+from ddpgrade.checking import CHECKS_FILE
 from ddpgrade.kit.exercises import Exercise, defined_in
 from ddpgrade.kit.files import import_file
 from ddplab.display import shell
@@ -35,7 +36,7 @@ def _candidates() -> Iterator[Exercise]:
     for lesson in built_in_lessons():
         yield from built_in(lesson)
     # A notebook's own folder, whatever `os.chdir` has done since it started.
-    file = (Path(shell().starting_dir) if shell() else Path.cwd()) / "checks.py"
+    file = (Path(shell().starting_dir) if shell() else Path.cwd()) / CHECKS_FILE
     if file.is_file():
         yield from added_by([file])
 

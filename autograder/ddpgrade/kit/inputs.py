@@ -17,5 +17,12 @@ def mine(by_rank: Sequence[Item]) -> Item:
     return by_rank[dist.get_rank()]
 
 
+def check_lengths(args: Iterable[Any], world_size: int) -> None:
+    """A check's own slip, which in a rank would look like the student's."""
+    for arg in args:
+        if isinstance(arg, PerRank) and len(arg) != world_size:
+            raise ValueError(f"A PerRank has {len(arg)} items for {world_size} ranks.")
+
+
 def arguments_of(rank: int, args: Iterable[Any]) -> list[Any]:
     return [arg[rank] if isinstance(arg, PerRank) else arg for arg in args]

@@ -11,7 +11,7 @@ import torch
 
 from ddpgrade.kit.crashes import Explainer, killed, verdict_on
 from ddpgrade.kit.expect import expect_type
-from ddpgrade.kit.inputs import PerRank, arguments_of
+from ddpgrade.kit.inputs import arguments_of, check_lengths
 from ddpgrade.kit.training import Model
 from ddpgrade.kit.verdict import Wrong
 from ddplab import LaunchError, Run, launch
@@ -119,7 +119,10 @@ class Trial:
         self, probe: Probe, cases: Iterable[Sequence[Any]], **options: Any
     ) -> list[list[Any]]:
         """Like `run` for each tuple of arguments, in one launch. Results are by case, then rank."""
-        run = self.run(_probe_each, probe, list(cases), **options)
+        cases = list(cases)
+        for args in cases:
+            check_lengths(args, options.get("world_size", self.world_size))
+        run = self.run(_probe_each, probe, cases, **options)
         return list(map(list, zip(*run.results, strict=True)))
 
     def run_until_killed(
@@ -184,11 +187,7 @@ class Trial:
     def _launch(self, probe: Probe, args: tuple[Any, ...], options: dict[str, Any]) -> Run:
         timeout = min(self.timeout, self._seconds_left())
         options = {"world_size": self.world_size, "timeout": timeout, "quiet": True, **options}
-        for arg in args:
-            if isinstance(arg, PerRank) and len(arg) != options["world_size"]:
-                raise ValueError(
-                    f"A PerRank has {len(arg)} items for {options['world_size']} ranks."
-                )
+        check_lengths(args, options["world_size"])
         try:
             self.last_run = launch(_on_rank, probe, self.answer, args, **options)
         except SerializationError as error:

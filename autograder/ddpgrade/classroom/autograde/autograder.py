@@ -11,7 +11,7 @@ import nbformat
 from nbformat import NotebookNode
 from nbgrader.preprocessors import Execute
 
-from ddpgrade.checking.registry import CHECKS_FILE
+from ddpgrade.checking import CHECKS_FILE
 from ddpgrade.classroom.autograde.execute import RunSettings, execute
 from ddpgrade.classroom.autograde.recover import RecoveredNotebook, recover
 from ddpgrade.classroom.autograde.reference import ReferenceNotebook, load_references
