@@ -116,6 +116,7 @@ def test_a_score_is_exported_only_while_it_belongs_to_the_submission(course):
         assert book.find_grade("double_hidden", LESSON, LESSON, "ada").auto_score is None
 
 
+@pytest.mark.slow
 def test_a_mended_and_a_new_test_are_regraded_and_manual_work_survives(course):
     hand_in(course, "ada", HARD_CODED)
     assert was_run(course)

@@ -72,7 +72,7 @@ def look_around(tmp_path, monkeypatch, *options):
             course / "gradebook.db",
             hand_in(course, "classmate", RIGHT),
             notebook,
-            REPOSITORY / "tests" / "answers" / "kit.py",
+            __file__,
             REPOSITORY / "pyproject.toml",
         )
     ]

@@ -150,9 +150,8 @@ class SandboxedKernel:
         context.setsockopt(zmq.MAXMSGSIZE, _LARGEST_MESSAGE)
         context.setsockopt(zmq.RCVHWM, _QUEUED_MESSAGES)
         client = self.client = BlockingKernelClient(context=context)
-        client.load_connection_info(
-            {"transport": "ipc", "ip": str(inbox / "k"), "key": self.key, **_PORTS}
-        )
+        connection: Any = {"transport": "ipc", "ip": str(inbox / "k"), "key": self.key, **_PORTS}
+        client.load_connection_info(connection)
         client.start_channels(stdin=False, hb=False)
         self._send(client.control_channel, "kernel_info_request", {})
         # A subscription takes effect unannounced, so ask until something is heard on it.
