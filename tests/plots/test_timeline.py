@@ -1,16 +1,8 @@
-import torch.distributed as dist
 from matplotlib.figure import Figure
 
 from ddplab import launch
-from tests.analysis.findings.training import step, wrapped
+from tests.analysis.findings.training import take_steps
 from tests.programs import failure
-
-
-def train(steps):
-    model, optimizer = wrapped()
-    for _ in range(steps[dist.get_rank()]):
-        step(model, optimizer)
-    dist.barrier()
 
 
 def bars(figure, label):
@@ -18,7 +10,7 @@ def bars(figure, label):
 
 
 def test_phases_follow_each_other_and_the_gradient_sync_lies_in_backward():
-    run = launch(train, (2, 2))
+    run = launch(take_steps, (2, 2))
     spans = run.spans[1]
     assert [span.phase for span in spans] == ["forward", "backward", "step"] * 2
     times = [time for span in spans for time in (span.start, span.end)]
@@ -28,7 +20,7 @@ def test_phases_follow_each_other_and_the_gradient_sync_lies_in_backward():
 
 
 def test_a_timeline_has_a_lane_a_rank_with_every_span_and_call():
-    run = launch(train, (3, 3, 3), world_size=3)
+    run = launch(take_steps, (3, 3, 3), world_size=3)
     figure = run.timeline()
     assert isinstance(figure, Figure)
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
@@ -39,7 +31,7 @@ def test_a_timeline_has_a_lane_a_rank_with_every_span_and_call():
 
 
 def test_a_failure_has_one_with_the_fault_marked():
-    figure = failure(train, (3, 2)).timeline()
+    figure = failure(take_steps, (3, 2)).timeline()
     first, second = (text.get_text() for text in figure.axes[0].texts)
     assert "all_reduce" in first
     assert "barrier" in second

@@ -1,6 +1,7 @@
 """Small pieces that the programs in these tests are built from."""
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import TensorDataset
@@ -35,6 +36,14 @@ def train(loader, epochs=1, set_epoch=True, trainer=None):
             loader.sampler.set_epoch(epoch)
         for inputs, _ in loader:
             step(model, optimizer, inputs)
+
+
+def take_steps(steps):
+    """Each rank takes its own number of steps, and then meets the others."""
+    model, optimizer = wrapped()
+    for _ in range(steps[dist.get_rank()]):
+        step(model, optimizer)
+    dist.barrier()
 
 
 def only_finding(fn, kind, world_size=2):
