@@ -18,7 +18,7 @@ from ddplab.launcher.spec import LaunchFolder
 def main() -> None:
     path, rank = sys.argv[1:]
     processes.adopt_orphans()
-    child = psutil.Popen(
+    child = subprocess.Popen(
         processes.python_running("ddplab.launcher.worker:run_spawned", path, rank),
         stdin=subprocess.DEVNULL,
         start_new_session=True,
@@ -26,9 +26,9 @@ def main() -> None:
     for stream in (1, 2):  # the pipes must end with the rank
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     asked = sys.stdin.buffer.read(1)
-    processes.kill_tree([child])
+    processes.kill_tree([psutil.Process(child.pid)])
     processes.kill_tree(psutil.Process().children())  # the orphans that it adopted
-    code = int(child.wait())
+    code = child.wait()
     processes.reap_children()
     if asked:
         LaunchFolder(Path(path)).exit_code(int(rank)).write_text(str(code))
