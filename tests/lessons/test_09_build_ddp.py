@@ -14,6 +14,8 @@ from ddplab.plots.overlap import last_step
 from ddplab.plots.ring import ring_rounds
 from tests.masters.lessons import answers_module
 
+pytestmark = pytest.mark.lessons
+
 answers = answers_module("09_build_ddp")
 
 MIB = 2**20

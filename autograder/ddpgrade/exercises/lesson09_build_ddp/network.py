@@ -1,4 +1,4 @@
-"""The slowest network that PyTorch's rules allow: a result arrives only when it is waited for.
+"""A patch of the process group under which a call's result arrives only when it is waited for.
 
 Code that uses a tensor before its `wait()` is in a race, which it often wins on one machine. Here
 it always loses. Each call is really made, on copies, and the caller's tensors are filled in `wait`.
@@ -27,21 +27,19 @@ _METHODS = {
 # Asking a handle this often whether it is complete is waiting for it. Hooks may each ask once.
 _POLLS, _POLLS_IN_BACKWARD = 2, 50
 
+BACKWARD = ("backward", "last layer")  # the parts of a step that make up the backward pass
+
 
 class Moment(NamedTuple):
-    """Where a rank stands in the check's program. Steps count from 1."""
+    """A step of the training loop, counted from 1, and a part of it, such as "forward"."""
 
     step: int
     part: str
 
-    @property
-    def in_backward(self) -> bool:
-        return self.part in ("backward", "last layer")
-
 
 @dataclass
 class Transfer:
-    """What became of one call's handle."""
+    """One call: when it was started, and when its handle was waited for."""
 
     op: str
     started: Moment
@@ -51,8 +49,8 @@ class Transfer:
     touched: bool = False  # its tensor changed between the call and the wait
 
 
-class Network:
-    """Create one in a rank, before the answer runs, and keep `moment` up to date."""
+class SlowNetwork:
+    """The patch. Create one in a rank, before the answer runs, and keep `moment` up to date."""
 
     def __init__(self) -> None:
         self.moment = Moment(0, "construction")
@@ -78,8 +76,9 @@ class Network:
             blocking = any(not getattr(options, "asyncOp", True) for options in args)
             from_thread = threading.current_thread() is not threading.main_thread()
             transfer = Transfer(op, self.moment, blocking, from_thread)
-            self._handles.append(handle := _Handle(self, transfer, work, originals, copies))
-            return handle
+            before = [tensor.detach().clone() for tensor in originals]
+            self._handles.append(_Handle(self, transfer, work, originals, before, copies))
+            return self._handles[-1]
 
         return start
 
@@ -97,44 +96,35 @@ class Network:
         torch.Future.wait = deliver_and_wait  # type: ignore[method-assign,assignment]
 
 
+@dataclass(eq=False, repr=False)
 class _Handle:
     """Stands in for a `dist.Work`."""
 
-    def __init__(
-        self,
-        network: Network,
-        transfer: Transfer,
-        work: dist.Work,
-        tensors: list[Tensor],
-        copies: list[Tensor],
-    ) -> None:
-        self.transfer = transfer
-        self.future: torch.futures.Future[list[Tensor]] | None = None
-        self._network = network
-        self._work = work
-        self._tensors = tensors
-        self._copies = copies
-        self._before = [tensor.detach().clone() for tensor in tensors]
-        self._polls = 0
+    network: SlowNetwork
+    transfer: Transfer
+    work: dist.Work
+    tensors: list[Tensor]  # the caller's
+    before: list[Tensor]  # their values when the call was made
+    copies: list[Tensor]  # what the real call works on
+    future: torch.futures.Future[list[Tensor]] | None = None
+    polls: int = 0
 
     def wait(self, timeout: Any = None) -> bool:
         if self.transfer.waited is None:
-            self.transfer.waited = self._network.moment
-            self._work.wait()
-            for tensor, before, result in zip(
-                self._tensors, self._before, self._copies, strict=True
-            ):
+            self.transfer.waited = self.network.moment
+            self.work.wait()
+            for tensor, before, result in zip(self.tensors, self.before, self.copies, strict=True):
                 if not torch.allclose(tensor, before, rtol=0, atol=0, equal_nan=True):
                     self.transfer.touched = True
                 if self.transfer.op != "send":
                     tensor.data.copy_(result)
             if self.future is not None:
-                self.future.set_result(self._tensors)
+                self.future.set_result(self.tensors)
         return True
 
     def is_completed(self) -> bool:
-        self._polls += 1
-        if self._polls >= (_POLLS_IN_BACKWARD if self._network.moment.in_backward else _POLLS):
+        self.polls += 1
+        if self.polls >= (_POLLS_IN_BACKWARD if self.network.moment.part in BACKWARD else _POLLS):
             self.wait()
         return self.transfer.waited is not None
 
@@ -142,11 +132,11 @@ class _Handle:
         if self.future is None:
             self.future = torch.futures.Future()
             if self.transfer.waited is not None:
-                self.future.set_result(self._tensors)
+                self.future.set_result(self.tensors)
         return self.future
 
     def result(self) -> list[Tensor]:
-        return self._tensors
+        return self.tensors
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
+        return getattr(self.work, name)

@@ -1,39 +1,39 @@
-"""The four wrappers. They owe the same numbers, and differ in the rules for their traffic."""
+"""The four wrappers. All must give one process's numbers; each has its own rules for traffic."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ddpgrade.exercises.lesson09_build_ddp import traffic, values
-from ddpgrade.exercises.lesson09_build_ddp.task import Step, Task, local_gradients, make_task
-from ddpgrade.exercises.lesson09_build_ddp.training import train
+import torch
+
+from ddpgrade.exercises.lesson09_build_ddp.traffic import Traffic
+from ddpgrade.exercises.lesson09_build_ddp.training import (
+    GAIN,
+    LEARNING_RATE,
+    Arguments,
+    AwkwardModel,
+    Named,
+    StepPlan,
+    Workload,
+    WrapperLog,
+    loss_of,
+    state_of,
+    train,
+)
 from ddpgrade.kit import Trial, Wrong, exercise
+from ddpgrade.kit.expect import close, expect, factor_between
+from ddpgrade.kit.training import flat
+from ddpgrade.kit.words import listed
+
+Rule = Callable[[Traffic], None]
 
 _ASYNCHRONOUS = (
-    traffic.starts_in_backward,
-    traffic.waits_only_in_finish,
-    traffic.sends_each_gradient_once,
-    traffic.waits_before_use,
+    Traffic.starts_in_backward,
+    Traffic.waits_only_in_finish,
+    Traffic.sends_each_gradient_once,
+    Traffic.waits_before_use,
 )
-
-
-def _judge(
-    trial: Trial, task: Task, rules: Sequence[Callable[[traffic.Traffic], None]], *args: Any
-) -> None:
-    reports = train(trial, task, *args)
-    values.require_rank_0s_state(task, reports)
-    values.require_delegation(task, reports)
-    for step, local in enumerate(local_gradients(task), 1):
-        try:
-            for rule in rules:
-                for rank, report in enumerate(reports):
-                    rule(traffic.Traffic(task, report, rank, step))
-            values.require_mean_gradients(reports, step, local)
-        except Wrong as wrong:
-            if step == 1 or task.steps[step - 1].after_error:
-                raise
-            advice = "The first step was right. What does a step leave behind, or use up?"
-            raise Wrong(wrong.mistake, *wrong.evidence, advice) from None
 
 
 @exercise(
@@ -48,8 +48,8 @@ def _judge(
     ],
 )
 def naive_ddp(trial: Trial) -> None:
-    rules = [traffic.quiet_until_finish, traffic.sends_in_finish, traffic.waits_before_use]
-    _judge(trial, make_task(trial), rules)
+    rules = [Traffic.quiet_until_finish, Traffic.sends_in_finish, Traffic.waits_before_use]
+    _judge(trial, Workload(trial), rules)
 
 
 @exercise(
@@ -63,7 +63,7 @@ def naive_ddp(trial: Trial) -> None:
     ],
 )
 def overlap_ddp(trial: Trial) -> None:
-    _judge(trial, make_task(trial), [*_ASYNCHRONOUS, traffic.starts_early])
+    _judge(trial, Workload(trial), [*_ASYNCHRONOUS, Traffic.starts_early])
 
 
 @exercise(
@@ -78,14 +78,14 @@ def overlap_ddp(trial: Trial) -> None:
     ],
 )
 def bucket_ddp(trial: Trial) -> None:
-    task = make_task(trial)
-    sizes = [gradient.nbytes for gradient in task.gradients]
+    workload = Workload(trial)
+    sizes = workload.gradient_bytes
     # Room for several gradients, though not for the largest; and then room for them all.
     small, large = max(sizes) * 3 // 4, sum(sizes) + 4 * trial.randint(0, 9)
-    fills_small, fills_large = (partial(traffic.fills_buckets, cap=cap) for cap in (small, large))
-    sends_full = partial(traffic.sends_full_buckets, cap=small)
-    _judge(trial, task, [*_ASYNCHRONOUS, fills_small, traffic.starts_early, sends_full], small)
-    _judge(trial, task, [*_ASYNCHRONOUS, fills_large], large)
+    fills_small, fills_large = (partial(Traffic.fills_buckets, cap=cap) for cap in (small, large))
+    sends_full = partial(Traffic.sends_full_buckets, cap=small)
+    _judge(trial, workload, [*_ASYNCHRONOUS, fills_small, Traffic.starts_early, sends_full], small)
+    _judge(trial, workload, [*_ASYNCHRONOUS, fills_large], large)
 
 
 @exercise(
@@ -98,6 +98,113 @@ def bucket_ddp(trial: Trial) -> None:
     ],
 )
 def no_sync_ddp(trial: Trial) -> None:
-    steps = [Step((trial.randint(2, 3), 1)), Step(), Step((1,)), Step(after_error=True)]
-    rules = [traffic.quiet_in_no_sync, traffic.resumes_after_no_sync, *_ASYNCHRONOUS]
-    _judge(trial, make_task(trial, steps), rules)
+    two_blocks = StepPlan((trial.randint(2, 3), 1))
+    steps = [two_blocks, StepPlan(), StepPlan((1,)), StepPlan(after_error=True)]
+    rules = [Traffic.quiet_in_no_sync, Traffic.resumes_after_no_sync, *_ASYNCHRONOUS]
+    _judge(trial, Workload(trial, steps), rules)
+
+
+def _judge(trial: Trial, workload: Workload, rules: Sequence[Rule], *args: Any) -> None:
+    logs, model = train(trial, workload, *args), copy.deepcopy(workload.models[0])
+    for rank, log in enumerate(logs):
+        _judge_start(rank, log, model)
+    for rank, log in enumerate(logs):
+        _judge_forward(rank, log, model, workload.batches[0][rank][0])
+    for step, batches in enumerate(workload.batches, 1):
+        local = [[_gradients(model, batch) for batch in passes] for passes in batches]
+        try:
+            for rule in rules:
+                for rank, log in enumerate(logs):
+                    rule(Traffic(workload, log, rank, step))
+            for rank, log in enumerate(logs):
+                _judge_gradients(rank, step, log.gradients[step - 1], local)
+        except Wrong as wrong:
+            if step == 1 or workload.steps[step - 1].after_error:
+                raise
+            advice = "The first step was right. What does a step leave behind, or use up?"
+            raise wrong.amended(after=[advice]) from None
+        for name, mean in _mean_over_ranks(local).items():
+            model.get_parameter(name).data -= LEARNING_RATE * mean
+
+
+def _judge_start(rank: int, log: WrapperLog, model: AwkwardModel) -> None:
+    wanted = state_of(model)
+    unequal = [name for name, tensor in wanted.items() if not torch.equal(log.start[name], tensor)]
+    if not unequal:
+        return
+    expect(rank > 0, "rank 0's own values are overwritten.", "They are the ones to copy.")
+    buffers = {name for name, _ in model.named_buffers()}
+    frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+    differs = f"After wrapping, rank {rank} differs from rank 0 in"
+    seen = f"{differs} {listed(unequal)}."
+    if set(unequal) <= buffers:
+        raise Wrong("the buffers are not copied.", seen, "parameters() leaves them out.")
+    if set(unequal) <= frozen | buffers:
+        advice = "They get no gradient, but they still shape every output."
+        raise Wrong("the frozen parameters are not copied.", seen, advice)
+    if any(t.started.step == 0 and t.waited != t.started for t in log.transfers):
+        advice = "The values aren't there until the handle's wait() has returned."
+        raise Wrong("the constructor doesn't wait for its broadcasts.", advice)
+    seen = f"{differs} {len(unequal)} of {len(wanted)} tensors."
+    why = "Equal gradients keep replicas equal only if they start equal."
+    raise Wrong("the replicas don't start from rank 0's weights.", seen, why)
+
+
+@torch.no_grad()
+def _judge_forward(rank: int, log: WrapperLog, model: AwkwardModel, batch: Arguments) -> None:
+    if close(log.first_outputs, model(*batch, gain=GAIN)):
+        return
+    if close(log.first_outputs, model(*batch)):
+        seen = f"wrapper(inputs, offset, gain={GAIN}) gave what the module gives without `gain`."
+        raise Wrong("forward drops keyword arguments.", seen)
+    seen = f"On rank {rank}, the wrapper and the module differ on the same arguments."
+    raise Wrong("forward doesn't return the module's result.", seen)
+
+
+def _judge_gradients(rank: int, step: int, got: Named, local: list[list[Named]]) -> None:
+    """`local` holds this step's gradients by rank and pass, before any communication."""
+
+    def unlike(wanted: Named) -> list[str]:
+        return [name for name in wanted if not close(got[name], wanted[name])]
+
+    def factor_of(wanted: Named) -> float | None:
+        return factor_between(flat(got[name] for name in wanted), flat(wanted.values()), 1e-4)
+
+    ranks, mean = len(local), _mean_over_ranks(local)
+    where = f"In step {step}, on rank {rank} of {ranks},"
+    if extra := [name for name in got if name not in mean]:
+        raise Wrong("frozen parameters get a gradient.", f"{where} {extra[0]} has one.")
+    if missing := [name for name in mean if name not in got]:
+        raise Wrong("a gradient is missing.", f"{where} the .grad of {missing[0]} is None.")
+    if not (wrong := unlike(mean)):
+        return
+    if factor := factor_of(mean):
+        seen = f"{where} the gradients are {ranks} times the mean. all_reduce adds."
+        expect(not close(factor, ranks, 1e-3), "the gradients are the sum, not the mean.", seen)
+        seen = f"{where} they are the ranks' sum divided by {ranks / factor:.3g}."
+        raise Wrong("the gradients are divided by the wrong number.", seen)
+    if factor_of(_mean_over_ranks([local[rank]])) is not None:
+        raise Wrong(
+            "each rank keeps its own gradients.",
+            f"{where} .grad holds nothing of the other ranks'.",
+            "Does the result get back into .grad, and only after the wait? A copy, such as "
+            "torch.cat makes, is not .grad.",
+        )
+    if len(local[rank]) > 1 and not unlike(_mean_over_ranks([passes[-1:] for passes in local])):
+        seen = f"{where} the gradients are the mean of the last pass alone. Send all of .grad."
+        raise Wrong("the passes under no_sync() are lost.", seen)
+    which = "all gradients" if len(wrong) == len(mean) else f"the gradients of {listed(wrong)}"
+    raise Wrong("the gradients are not the mean over the ranks.", f"{where} {which} are wrong.")
+
+
+@torch.enable_grad()
+def _gradients(model: AwkwardModel, batch: Arguments) -> Named:
+    model.zero_grad()
+    loss_of(model(*batch, gain=GAIN)).backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def _mean_over_ranks(by_rank: list[list[Named]]) -> Named:
+    """The mean of each rank's sum over its passes."""
+    every = [one for passes in by_rank for one in passes]
+    return {name: torch.stack([g[name] for g in every]).sum(0) / len(by_rank) for name in every[0]}
