@@ -1,5 +1,6 @@
 """What lesson 10 says about PyTorch without showing it, and what must survive any timings."""
 
+import copy
 import json
 import math
 import os
@@ -23,6 +24,8 @@ from ddplab import LaunchError, launch
 from ddplab.plots.performance import draw_forecast, draw_link, draw_steps
 from ddplab.trace.events import DDP_BUCKET_REBUILD
 from tests.masters.lessons import answers_module
+
+pytestmark = pytest.mark.lessons
 
 answers = answers_module("10_performance")
 
@@ -84,9 +87,8 @@ def test_ddp_refuses_pytorchs_bfloat16_hook_in_a_cpu_build():
 class InProcess(Trial):
     """For exercises that need no ranks, so that many seeds cost little."""
 
-    def run(self, probe, *args, **options):
-        self.results = [probe(self.answer, *args)]
-        return self
+    def call_each(self, cases, **options):
+        return [[self.answer(*copy.deepcopy(args))] for args in cases]
 
 
 def judge(exercise, answer, seed, world_size):

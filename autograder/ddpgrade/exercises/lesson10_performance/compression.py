@@ -1,16 +1,17 @@
 """A communication hook: the right gradients, in half the bytes, without stopping backward."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
-from ddpgrade.kit.crashes import LaunchError
+from ddpgrade.kit.crashes import Crash, LaunchError, raised
+from ddpgrade.kit.expect import expect
 from ddplab.trace.events import Call
 
 _PARTS = 3
@@ -22,7 +23,38 @@ class HookWaits(Exception):
 
 
 class HookReturnsNoFuture(Exception):
-    """The message says what it returned instead."""
+    """The message is the name of the type that it returned instead."""
+
+
+def _no_future(error: LaunchError) -> Wrong | None:
+    if (found := error.diagnosis.error) and found.type == HookReturnsNoFuture.__name__:
+        return Wrong("the hook must return a future.", f"It returned a {found.message}.")
+    return None
+
+
+def _failed_callback(error: LaunchError) -> Wrong | None:
+    found = error.diagnosis.error
+    if found and (cause := found.message.partition("error when running the callback: ")[2]):
+        mistake = "the function that you gave to `then` raises an error."
+        advice = "That function is called with a future, and a collective's future holds a list."
+        return Wrong(mistake, cause.splitlines()[0], advice)
+    return None
+
+
+_WAITS = Crash(
+    raised(HookWaits, HookWaits.__name__),  # a callback's error comes inside a RuntimeError
+    "the hook waits for the all-reduce.",
+    "Backward stands still until the hook returns, so nothing would overlap.",
+    "Start the collective, and leave what comes after it to the future.",
+    show="nothing",
+)
+_NO_TENSOR = Crash(
+    raised("expected the hook result is a PyObject", "Unable to cast"),
+    "the future must hold one tensor.",
+    "A collective's own future holds a list, and the future from `then` holds whatever its "
+    "function returns.",
+    show="nothing",
+)
 
 
 class Weights(nn.Module):
@@ -32,12 +64,11 @@ class Weights(nn.Module):
         super().__init__()
         self.rows = nn.ParameterList(torch.zeros(width) for _ in range(_PARTS))
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         return (torch.stack(list(self.rows)) * inputs).sum()
 
 
-@contextmanager
-def _no_waiting(kind: Any, is_done: str) -> Iterator[None]:
+def _no_waiting(kind: Any, is_done: str) -> AbstractContextManager[object]:
     wait = kind.wait
 
     def guarded(handle: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,14 +76,10 @@ def _no_waiting(kind: Any, is_done: str) -> Iterator[None]:
             raise HookWaits
         return wait(handle, *args, **kwargs)
 
-    kind.wait = guarded
-    try:
-        yield
-    finally:
-        kind.wait = wait
+    return patch.object(kind, "wait", guarded)
 
 
-def _train(answer: Answer, steps: list[torch.Tensor]) -> list[torch.Tensor]:
+def _train(answer: Answer, steps: list[Tensor]) -> list[Tensor]:
     gate = dist.new_group()
     future_type = torch.futures.Future.__mro__[1]  # what `get_future` and `then` return
 
@@ -80,32 +107,6 @@ def _train(answer: Answer, steps: list[torch.Tensor]) -> list[torch.Tensor]:
     return gradients
 
 
-def _explain(error: LaunchError) -> Wrong | None:
-    text = str(error)
-    if HookWaits.__name__ in text:
-        return Wrong(
-            "the hook waits for the all-reduce.",
-            "Backward stands still until the hook returns, so nothing would overlap.",
-            "Start the collective, and leave what comes after it to the future.",
-        )
-    if HookReturnsNoFuture.__name__ in text:
-        kind = text.partition(f"{HookReturnsNoFuture.__name__}: ")[2].split()[0]
-        return Wrong("the hook must return a future.", f"It returned a {kind}.")
-    if "expected the hook result is a PyObject" in text or "Unable to cast" in text:
-        return Wrong(
-            "the future must hold one tensor.",
-            "A collective's own future holds a list, and the future from `then` holds whatever "
-            "its function returns.",
-        )
-    if cause := text.partition("error when running the callback: ")[2]:
-        return Wrong(
-            "the function that you gave to `then` raises an error.",
-            cause.splitlines()[0],
-            "That function is called with a future, and a collective's future holds a list.",
-        )
-    return None
-
-
 @exercise(
     hints=[
         "There are two halves. Before the all-reduce: make a smaller copy of bucket.buffer(). "
@@ -121,34 +122,28 @@ def bf16_hook(trial: Trial) -> None:
     own = torch.arange(1, trial.world_size + 1).view(-1, 1, 1)
     signs = trial.randn(*shape[1:]).sign()  # shared, so that no sum is lost to cancellation
     steps = [scale * signs * (own + trial.randn(*shape).abs()) for scale in _SCALES]
-    run = trial.run(_train, steps, explain=_explain)
-    for rank, (calls, gradients) in enumerate(zip(run.trace, run.results, strict=True)):
-        _judge_traffic(rank, calls, sum(step[rank].numel() for step in steps))
+    run = trial.run(_train, steps, crashes=[_WAITS, _no_future, _NO_TENSOR, _failed_callback])
+    for rank, gradients in enumerate(run.results):
+        _judge_traffic(rank, run.trace[rank], sum(step[rank].numel() for step in steps))
         for by_rank, got in zip(steps, gradients, strict=True):
             _judge_gradient(rank, by_rank, got)
 
 
 def _judge_traffic(rank: int, calls: list[Call], numbers: int) -> None:
     sent = [call for call in calls if call.in_backward and call.group.name == "0"]
-    if not sent:
-        raise Wrong("nothing is sent.", "With a hook, DDP makes no all-reduce of its own.")
+    expect(sent, "nothing is sent.", "With a hook, DDP makes no all-reduce of its own.")
     for call in sent:
         if (call.op, call.dtype) != ("all_reduce", "bfloat16"):
-            raise Wrong(
-                f"it makes an {call.op} of {call.dtype}, not an all_reduce of bfloat16."
-                if call.op.startswith("all")
-                else f"it makes a {call.op}, not an all_reduce of bfloat16.",
-                f"Rank {rank} made that call at {call.site}.",
-            )
-    if (total := sum(call.bytes for call in sent)) != 2 * numbers:
-        raise Wrong(
-            "each gradient must be sent exactly once.",
-            f"For {numbers} numbers of 2 bytes, rank {rank} all-reduced {total} bytes.",
-        )
+            made = f"an {call.op} of {call.dtype}" if call.op.startswith("all") else f"a {call.op}"
+            seen = f"Rank {rank} made that call at {call.site}."
+            raise Wrong(f"it makes {made}, not an all_reduce of bfloat16.", seen)
+    total = sum(call.bytes for call in sent)
+    seen = f"For {numbers} numbers of 2 bytes, rank {rank} all-reduced {total} bytes."
+    expect(total == 2 * numbers, "each gradient must be sent exactly once.", seen)
 
 
-def _judge_gradient(rank: int, by_rank: torch.Tensor, got: torch.Tensor) -> None:
-    def near(value: torch.Tensor) -> bool:
+def _judge_gradient(rank: int, by_rank: Tensor, got: Tensor) -> None:
+    def near(value: Tensor) -> bool:
         # Each addition in bfloat16 may be off by one part in 256.
         return torch.allclose(got, value, rtol=(len(by_rank) + 3) / 256, atol=0)
 
@@ -166,9 +161,6 @@ def _judge_gradient(rank: int, by_rank: torch.Tensor, got: torch.Tensor) -> None
     if near(mean / ranks):
         raise Wrong("it divides by the world size twice.", seen)
     if near(by_rank[rank]) or near(by_rank[rank] / ranks):
-        raise Wrong(
-            "a rank keeps its own gradients.",
-            seen,
-            "The all-reduce wrote into the bfloat16 copy. What does the future hold?",
-        )
+        advice = "The all-reduce wrote into the bfloat16 copy. What does the future hold?"
+        raise Wrong("a rank keeps its own gradients.", seen, advice)
     raise Wrong("the gradients are not the mean over the ranks.", seen)
