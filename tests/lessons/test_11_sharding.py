@@ -13,6 +13,8 @@ from ddplab import LaunchError, launch
 from ddplab.plots.footprint import bytes_of, live_bytes
 from tests.masters.lessons import answers_module
 
+pytestmark = pytest.mark.lessons
+
 answers = answers_module("11_sharding")
 
 

@@ -1,63 +1,33 @@
-"""A rank's slice of the mean of all ranks' tensors."""
+"""A rank's slice of the mean of all ranks' tensors, which is what a reduce-scatter gives."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ddpgrade.kit import Answer, Trial, Wrong, exercise, mine
-from ddpgrade.kit.crashes import LaunchError
-from ddpgrade.kit.expect import close, expect_type
+from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
+from ddpgrade.kit.crashes import LaunchError, cluster_of
+from ddpgrade.kit.expect import close, expect, expect_type
 from ddplab.plots.footprint import bytes_of
 from ddplab.trace.events import Call
 
 
-@dataclass(frozen=True)
-class Sliced:
+class Sliced(NamedTuple):
+    """What one call of the answer returned, and what it did to memory."""
+
     returned: Any
     occupied: int  # counted in the rank, since a view travels without its storage
     input_unchanged: bool
 
 
-def _slice_each(answer: Answer, cases: list[list[Tensor]]) -> list[Sliced]:
+def _slice_each(answer: Answer, *inputs: Tensor) -> list[Sliced]:
     results = []
-    for by_rank in cases:
-        flat = mine(by_rank).clone()
-        returned = answer(flat)
+    for given in inputs:
+        returned = answer(flat := given.clone())
         occupied = bytes_of([returned]) if isinstance(returned, Tensor) else 0
-        results.append(Sliced(returned, occupied, torch.equal(flat, mine(by_rank))))
+        results.append(Sliced(returned, occupied, torch.equal(flat, given)))
     return results
-
-
-def _explain_sizes(error: LaunchError, lengths: list[int]) -> Wrong | None:
-    about_sizes = error.kind == "exception" and "size" in error.diagnosis.cause.lower()
-    if not about_sizes or not all(error.run.trace):
-        return None
-    # The first length divides evenly, so an answer that copes with it has finished a call.
-    if any(calls[0].end is not None for calls in error.run.trace):
-        advice = (
-            f"The lengths tried are {lengths}. Does it cope when the world size doesn't divide one?"
-        )
-    else:
-        advice = (
-            f"This was a length of {lengths[0]}, which needs no padding. Which argument is the "
-            "output, and how long must it be?"
-        )
-    return Wrong(
-        f"it raises an error about sizes on {error.run.world_size} ranks.",
-        *str(error).splitlines(),
-        advice,
-    )
-
-
-def _spreads_the_whole(call: Call, longest: int) -> bool:
-    if call.op == "reduce":  # one for each slice is a reduce-scatter
-        return sum(map(math.prod, call.shapes)) >= longest
-    return call.op == "scatter" or any(
-        name in call.op for name in ("all_reduce", "gather", "broadcast")
-    )
 
 
 @exercise(
@@ -73,59 +43,66 @@ def _spreads_the_whole(call: Call, longest: int) -> bool:
 def mean_slice(trial: Trial) -> None:
     ranks = trial.world_size
     lengths = [ranks * trial.randint(3, 6), ranks * trial.randint(3, 6) + 1, ranks + 1, 1]
-    cases = [[trial.randn(length) for _ in range(ranks)] for length in lengths]
-    run = trial.run(_slice_each, cases, explain=lambda error: _explain_sizes(error, lengths))
+    cases = [PerRank(trial.randn(length) for _ in trial.ranks) for length in lengths]
+    run = trial.run(_slice_each, *cases, crashes=[lambda error: _about_sizes(error, lengths)])
     by_case = list(zip(*run.results, strict=True))
     for given, results in zip(cases, by_case, strict=True):
-        expect_type([result.returned for result in results], Tensor, "a tensor")
-        _require_values(given, [result.returned for result in results])
-    for calls in run.trace:
-        for call in calls:
-            if _spreads_the_whole(call, max(lengths)):
-                raise Wrong(
-                    "the numbers are right, but a rank receives more than its slice.",
-                    f"Rank {call.rank} called {call.op}. Which collective leaves each rank with "
-                    "only its own part of the sum?",
-                )
+        _judge_values(given, [result.returned for result in results])
+    if calls := [call for own in run.trace for call in own if _spreads_the_whole(call, lengths)]:
+        seen = f"Rank {calls[0].rank} called {calls[0].op}."
+        ask = "Which collective leaves each rank with only its own part of the sum?"
+        raise Wrong("the numbers are right, but a rank receives more than its slice.", seen, ask)
     for results in by_case:
-        for rank, result in enumerate(results):
-            if not result.input_unchanged:
+        for rank, (got, occupied, unchanged) in enumerate(results):
+            if not unchanged:
                 raise Wrong("it changes its argument.", f"Rank {rank}'s `flat` differs afterwards.")
-            if result.occupied > result.returned.nbytes:
+            if occupied > got.nbytes:
                 raise Wrong(
                     "the slice keeps a larger tensor alive.",
-                    f"Rank {rank}'s result has {result.returned.nbytes} bytes, and is a view into "
-                    f"a storage of {result.occupied}.",
+                    f"Rank {rank}'s result has {got.nbytes} bytes, and is a view into a storage "
+                    f"of {occupied}.",
                 )
 
 
-def _require_values(given: list[Tensor], slices: list[Tensor]) -> None:
+def _about_sizes(error: LaunchError, lengths: list[int]) -> Wrong | None:
+    found = error.diagnosis.error
+    if not (found and "size" in found.message.lower() and all(error.run.trace)):
+        return None
+    given = f"This was a length of {lengths[0]}, which needs no padding."
+    ask = "Which argument is the output, and how long must it be?"
+    # The first length divides evenly, so an answer that copes with it has finished a call.
+    if any(calls[0].end is not None for calls in error.run.trace):
+        given = f"The lengths tried are {lengths}."
+        ask = "Does it cope when the world size doesn't divide one?"
+    lines = [*str(error).splitlines(), f"{given} {ask}"]
+    return Wrong("it raises an error about sizes.", *lines, cluster=cluster_of(error))
+
+
+def _spreads_the_whole(call: Call, lengths: list[int]) -> bool:
+    if call.op == "reduce":  # one for each slice is a reduce-scatter
+        return sum(map(math.prod, call.shapes)) >= max(lengths)
+    whole = ("all_reduce", "gather", "broadcast")
+    return call.op == "scatter" or any(name in call.op for name in whole)
+
+
+def _judge_values(given: list[Tensor], slices: list[Tensor]) -> None:
+    expect_type(slices, Tensor)
     mean, ranks = torch.stack(given).mean(0), len(given)
-    case = f"With a length of {len(mean)} on {ranks} ranks"
-    length = -(-len(mean) // ranks)
+    case, length = f"With a length of {len(mean)} on {ranks} ranks", math.ceil(len(mean) / ranks)
     for rank, got in enumerate(slices):
-        if got.shape != (length,):
-            raise Wrong(
-                "a slice has the wrong length.",
-                f"{case}, every slice must have the shape [{length}]. Rank {rank}'s has "
-                f"{list(got.shape)}.",
-            )
+        rule = f"{case}, every slice must have the shape [{length}]."
+        seen = f"{rule} Rank {rank}'s has {list(got.shape)}."
+        expect(got.shape == (length,), "a slice has the wrong length.", seen)
     values, padding = torch.cat(slices).split([len(mean), length * ranks - len(mean)])
     if not close(values, mean):
         if close(values, mean * ranks):
-            raise Wrong(
-                "it returns slices of the sum, not of the mean.",
-                f"{case}, every value is {ranks} times too large.",
-            )
+            seen = f"{case}, every value is {ranks} times too large."
+            raise Wrong("it returns slices of the sum, not of the mean.", seen)
         own = torch.stack([given[place // length][place] for place in range(len(mean))])
         if close(values, own) or close(values, own / ranks):
-            raise Wrong(
-                "each rank returns a slice of its own tensor.",
-                f"{case}, nothing of the other ranks' values is in it.",
-            )
-        raise Wrong(
-            "the slices don't add up to the mean.",
-            f"{case}, joining them in rank order must give the mean, and then the padding.",
-        )
+            seen = f"{case}, nothing of the other ranks' values is in it."
+            raise Wrong("each rank returns a slice of its own tensor.", seen)
+        rule = f"{case}, joining them in rank order must give the mean, and then the padding."
+        raise Wrong("the slices don't add up to the mean.", rule)
     if padding.any():
         raise Wrong("the padding isn't zero.", f"{case}, the joined slices end in other values.")

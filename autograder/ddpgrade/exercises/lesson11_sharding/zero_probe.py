@@ -1,28 +1,28 @@
 """In a rank: trains with a student's sharded optimizer, and weighs what it holds.
 
 Memory is weighed from outside, by finding every live tensor and tracing Python's own heap. So it
-doesn't matter how the optimizer is built, where it puts its state, or what `state_dict` admits to.
+doesn't matter how the optimizer is built, where it puts its state, or what `state_dict` shows.
 """
 
 import copy
 import gc
 import tracemalloc
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import optimizer as optimizers
+from torch.optim import SGD, Adam, AdamW
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpgrade.kit import Answer
 from ddpgrade.kit.expect import close
 from ddpgrade.kit.training import weights_of
 from ddplab.plots.footprint import bytes_of, live_bytes
-
-Shapes = Sequence[tuple[int, ...]]
+from ddplab.trace.events import Shape
 
 _SGD_OPTIONS = {"lr": 0.1, "weight_decay": 0.1}  # Adam would hide a gradient of the wrong size
 _ADAMW_OPTIONS = {"lr": 0.05, "betas": (0.7, 0.9), "weight_decay": 0.2}
@@ -33,7 +33,7 @@ _READINGS = 3
 class Waves(nn.Module):
     """Every weight has a large gradient, which depends on that weight and on the input."""
 
-    def __init__(self, shapes: Shapes, seed: int) -> None:
+    def __init__(self, shapes: list[Shape], seed: int) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
         self.weights = nn.ParameterList(torch.randn(s, generator=generator) for s in shapes)
@@ -42,8 +42,7 @@ class Waves(nn.Module):
         return torch.stack([(weight + shift).sin().sum() for weight in self.weights]).sum()
 
 
-@dataclass(frozen=True)
-class Misstep:
+class Misstep(NamedTuple):
     """The first step after which some rank's weights weren't the plain optimizer's."""
 
     recipe: str
@@ -54,41 +53,41 @@ class Misstep:
     wanted: Tensor
 
 
-@dataclass
-class Weighing:
+class Weighing(NamedTuple):
     """Bytes beyond the model's own, in each step but the first."""
 
     during: list[int]  # when the first inner optimizer has just stepped
     between: list[int]  # after zero_grad()
-    saved: int = 0  # in state_dict(), after the last step
+    saved: int  # in state_dict(), after the last step
 
 
 @dataclass
-class Report:
+class OptimizerLog:
+    """What one rank found."""
+
     misstep: Misstep | None = None
     uncleared: int = 0  # parameters that still had a gradient after zero_grad()
     borrowed: bool = False  # it uses PyTorch's own ZeRO
-    weighings: dict[str, Weighing] = field(default_factory=dict)
+    weighings: Sequence[Weighing] = ()  # with SGD, and with Adam
 
 
-def examine(answer: Answer, shapes: Shapes, seed: int) -> Report:
+def train_and_weigh(answer: Answer, shapes: list[Shape], seed: int) -> OptimizerLog:
     gc.freeze()  # what exists so far isn't the answer's, and would slow every search
-    report = Report()
+    log = OptimizerLog()
     # The order matters. What the answer imports on first use must come before the weighing, and
     # any state after its start, or a global that is overwritten in each run would weigh nothing.
-    _compare(answer, Waves(shapes, seed), torch.optim.SGD, _SGD_OPTIONS, report)
-    if _on_any_rank(bool(report.borrowed or report.misstep or report.uncleared)):
-        return report
+    _compare(answer, Waves(shapes, seed), SGD, _SGD_OPTIONS, log)
+    if _on_any_rank(log.borrowed or log.misstep or log.uncleared):
+        return log
     tracemalloc.start()
-    for kind in (torch.optim.SGD, torch.optim.Adam):
-        report.weighings[kind.__name__] = _weigh(answer, Waves(shapes, seed), kind)
+    log.weighings = [_weigh(answer, Waves(shapes, seed), kind) for kind in (SGD, Adam)]
     tracemalloc.stop()
-    _compare(answer, Waves(shapes, seed), torch.optim.AdamW, _ADAMW_OPTIONS, report)
-    return report
+    _compare(answer, Waves(shapes, seed), AdamW, _ADAMW_OPTIONS, log)
+    return log
 
 
-def _on_any_rank(flag: bool) -> bool:
-    count = torch.tensor(int(flag))
+def _on_any_rank(flag: object) -> bool:
+    count = torch.tensor(1 if flag else 0)
     dist.all_reduce(count)
     return bool(count)
 
@@ -100,14 +99,14 @@ def _pytorchs_zero_exists() -> bool:
 
 
 def _compare(
-    answer: Answer, module: nn.Module, kind: Any, options: dict[str, Any], report: Report
+    answer: Answer, module: nn.Module, kind: Any, options: dict[str, Any], log: OptimizerLog
 ) -> None:
     twin = copy.deepcopy(module)
     plain = kind(twin.parameters(), **options)
     model = DistributedDataParallel(module)
     optimizer = answer(model.parameters(), kind, **options)
-    report.borrowed = _pytorchs_zero_exists()
-    if _on_any_rank(report.borrowed):
+    log.borrowed = _pytorchs_zero_exists()
+    if _on_any_rank(log.borrowed):
         return
     optimizer.zero_grad()  # most loops begin with it, when there is nothing to clear
     recipe = f"{kind.__name__}({', '.join(f'{k}={v}' for k, v in options.items())})"
@@ -124,12 +123,12 @@ def _compare(
         plain.step()
         got, wanted = weights_of(model), weights_of(twin)
         if _on_any_rank(not close(got, wanted)):
-            report.misstep = Misstep(recipe, number, number == _STEPS, before, got, wanted)
+            log.misstep = Misstep(recipe, number, number == _STEPS, before, got, wanted)
             return
         optimizer.zero_grad()
         gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        report.uncleared = sum(bool(gradient.any()) for gradient in gradients)
-        if _on_any_rank(bool(report.uncleared)):
+        log.uncleared = sum(bool(gradient.any()) for gradient in gradients)
+        if _on_any_rank(log.uncleared):
             return
 
 
@@ -147,13 +146,13 @@ def _weigh(answer: Answer, model: nn.Module, kind: Any) -> Weighing:
 
     optimizer = answer(model.parameters(), kind, lr=0.01)
     peaks: list[int] = []
-    weighing = Weighing([], [])
+    during, between = [], []
 
     def after_inner_step(*_: Any) -> None:
         if number and not peaks:  # there may be an optimizer for each parameter
             peaks.append(extra())
 
-    with optimizers.register_optimizer_step_post_hook(after_inner_step):
+    with register_optimizer_step_post_hook(after_inner_step):
         for number in range(1 + _READINGS):
             peaks.clear()
             model(number).backward()
@@ -161,10 +160,9 @@ def _weigh(answer: Answer, model: nn.Module, kind: Any) -> Weighing:
             optimizer.zero_grad()
             dist.barrier()  # gloo's threads let go of a collective's tensors a moment late
             if number:
-                weighing.during.append(max(peaks, default=0))
-                weighing.between.append(extra())
-    weighing.saved = _bytes_within(optimizer.state_dict())
-    return weighing
+                during.append(max(peaks, default=0))
+                between.append(extra())
+    return Weighing(during, between, _bytes_within(optimizer.state_dict()))
 
 
 def _bytes_within(state: Any) -> int:
