@@ -47,8 +47,8 @@ DDP_CALLERS = {
     }.items()
 }
 
-# Imported by the first optimizer or DDP model of a process, at a cost of seconds.
-LAZY_MODULES = ("torch._dynamo", "torch.profiler._cupti_monitor")
+# Imported by the first optimizer, DDP model or sharded checkpoint of a process, which is slow.
+LAZY_MODULES = ("torch._dynamo", "torch.profiler._cupti_monitor", "torch.distributed.checkpoint")
 
 Interceptor = Callable[[str, dict[str, Any], Callable[[], Any]], Any]
 
