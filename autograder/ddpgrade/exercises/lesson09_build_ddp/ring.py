@@ -48,8 +48,8 @@ def _try(trial: Trial, length: int, dtype: torch.dtype) -> None:
     uneven = Crash(  # the even length has passed by then, so the length is the likely cause
         _about_sizes,
         "it fails when the world size doesn't divide the length.",
-        f"{case}, there must still be {ranks} chunks, and the one that arrives may differ in size "
-        "from the one that leaves.",
+        given=f"{case}, there must still be {ranks} chunks, and the one that arrives may differ in "
+        "size from the one that leaves.",
         show="all",
     )
     results = trial.run(_reduce, tensors, crashes=[uneven] if length % ranks else []).results

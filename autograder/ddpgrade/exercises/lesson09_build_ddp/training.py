@@ -47,7 +47,7 @@ _CRASHES = [
     Crash(
         raised("NoneType"),
         "it raises an error, perhaps over a .grad that is None.",
-        "A frozen parameter never gets one. The others get theirs one by one, and not always "
+        given="A frozen parameter never gets one. The others get theirs one by one, and not always "
         "in the order in which they were declared.",
         show="all",
     ),

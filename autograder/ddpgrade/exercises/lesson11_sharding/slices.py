@@ -21,13 +21,10 @@ class Sliced(NamedTuple):
     input_unchanged: bool
 
 
-def _slice_each(answer: Answer, *inputs: Tensor) -> list[Sliced]:
-    results = []
-    for given in inputs:
-        returned = answer(flat := given.clone())
-        occupied = bytes_of([returned]) if isinstance(returned, Tensor) else 0
-        results.append(Sliced(returned, occupied, torch.equal(flat, given)))
-    return results
+def _slice(answer: Answer, given: Tensor) -> Sliced:
+    returned = answer(flat := given.clone())
+    occupied = bytes_of([returned]) if isinstance(returned, Tensor) else 0
+    return Sliced(returned, occupied, torch.equal(flat, given))
 
 
 @exercise(
@@ -44,11 +41,11 @@ def mean_slice(trial: Trial) -> None:
     ranks = trial.world_size
     lengths = [ranks * trial.randint(3, 6), ranks * trial.randint(3, 6) + 1, ranks + 1, 1]
     cases = [PerRank(trial.randn(length) for _ in trial.ranks) for length in lengths]
-    run = trial.run(_slice_each, *cases, crashes=[lambda error: _about_sizes(error, lengths)])
-    by_case = list(zip(*run.results, strict=True))
+    crashes = [lambda error: _about_sizes(error, lengths)]
+    by_case = trial.run_each(_slice, [(given,) for given in cases], crashes=crashes)
     for given, results in zip(cases, by_case, strict=True):
         _judge_values(given, [result.returned for result in results])
-    if calls := [call for own in run.trace for call in own if _spreads_the_whole(call, lengths)]:
+    if calls := [call for own in trial.trace for call in own if _spreads_the_whole(call, lengths)]:
         seen = f"Rank {calls[0].rank} called {calls[0].op}."
         ask = "Which collective leaves each rank with only its own part of the sum?"
         raise Wrong("the numbers are right, but a rank receives more than its slice.", seen, ask)
