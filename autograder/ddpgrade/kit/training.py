@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -60,6 +61,17 @@ def trained(model: Model, batches: Iterable[Batch], criterion: Criterion, lr: fl
     model = copy.deepcopy(model)
     list(updates(model, batches, criterion, lr))
     return model
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For many tiny steps outside the ranks: on a busy machine, each waits for every thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def joined(batches: Iterable[Batch]) -> Batch:
