@@ -24,6 +24,8 @@ from ddpgrade.exercises.lesson07_checkpoints.killing import die_after_writing
 from ddplab import LaunchError, launch
 from tests.masters.lessons import answers_module
 
+pytestmark = pytest.mark.lessons
+
 answers = answers_module("07_checkpoints")
 
 

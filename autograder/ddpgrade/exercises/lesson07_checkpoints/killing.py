@@ -1,4 +1,4 @@
-"""Real deaths for ranks: at once, or part of the way through writing a file."""
+"""Killing a rank with SIGKILL: at once, or part of the way through writing a file."""
 
 import os
 import signal
@@ -7,9 +7,17 @@ import sys
 import torch.distributed as dist
 
 from ddpgrade.kit import Wrong
-from ddpgrade.kit.crashes import LaunchError, killed
+from ddpgrade.kit.crashes import Crash, killed
 
 _LESS_THAN_ANY_CHECKPOINT = 512  # bytes
+
+OTHER_WRITER = Crash(
+    [killed("SIGKILL"), lambda error: 0 not in error.ranks],
+    "rank 0 isn't the only one to write.",
+    "Another rank began to write a file, and the check stopped it there.",
+    "Two writers can spoil one file, and several files can't be replaced as one.",
+    show="nothing",
+)
 
 
 def require_signals() -> None:
@@ -37,16 +45,6 @@ def die_after_writing(size: int) -> None:
 
 
 def let_only_rank_0_write() -> None:
-    """`other_writer` recognises the death of a rank that writes all the same."""
+    """Any other rank that writes a checkpoint is killed, which `OTHER_WRITER` explains."""
     if dist.get_rank() != 0:
         die_after_writing(_LESS_THAN_ANY_CHECKPOINT)
-
-
-def other_writer(error: LaunchError) -> Wrong | None:
-    if killed("SIGKILL")(error) and 0 not in error.ranks:
-        return Wrong(
-            "rank 0 isn't the only one to write.",
-            "Another rank began to write a file, and the check stopped it there.",
-            "Two writers can spoil one file, and several files can't be replaced as one.",
-        )
-    return None

@@ -2,21 +2,23 @@
 
 import itertools
 import textwrap
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
+from ddpgrade.kit.expect import expect
 
 State = dict[str, Tensor]
 
 _LAYER_NAMES = (("body", "head"), ("submodule", "head"), ("module", "head"), ("module",))
 
 
-@dataclass(frozen=True)
-class Case:
+class Pairing(NamedTuple):
+    """A model, and a state dict to load into it."""
+
     layers: tuple[str, ...]
     wrapped: bool
     prefixed: bool
@@ -36,8 +38,7 @@ class Case:
         )
 
 
-@dataclass(frozen=True)
-class Load:
+class LoadResult(NamedTuple):
     error: str | None
     loaded: bool
     keys_afterwards: list[str]
@@ -49,53 +50,45 @@ def _model(layers: tuple[str, ...], width: int) -> nn.Module:
     return nn.ModuleDict({name: nn.BatchNorm1d(width) for name in layers})  # it has buffers too
 
 
-def _cases(trial: Trial, width: int) -> list[Case]:
+def _cases(trial: Trial, width: int) -> list[Pairing]:
     cases = []
     for layers, wrapped, prefixed in itertools.product(_LAYER_NAMES, (False, True), (False, True)):
         values = {
             key: (10 * trial.randn(*value.shape)).to(value.dtype)
             for key, value in _model(layers, width).state_dict().items()
         }
-        cases.append(Case(layers, wrapped, prefixed, values))
+        cases.append(Pairing(layers, wrapped, prefixed, values))
     for case in cases[:4]:
-        place = case.layers, case.wrapped, case.prefixed
         fewer = {key: value for key, value in case.values.items() if key != "head.bias"}
         more = {**case.values, "tail.bias": trial.randn(width)}
         other = {key.replace("head.", "tail."): value for key, value in case.values.items()}
-        cases.append(Case(*place, fewer, "had no entry for `head.bias`"))
-        cases.append(Case(*place, more, "had an entry for `tail.bias`, which the model lacks"))
-        cases.append(Case(*place, other, "had entries for `tail` in place of those for `head`"))
+        cases += [
+            case._replace(values=fewer, flaw="had no entry for `head.bias`"),
+            case._replace(values=more, flaw="had an entry for `tail.bias`, which the model lacks"),
+            case._replace(values=other, flaw="had entries for `tail` in place of those for `head`"),
+        ]
     return cases
 
 
-def _watch_prefixes(plain: nn.Module) -> list[str]:
-    """The list gains the prefix of each load that reaches a layer called `module`."""
-    prefixes: list[str] = []
+def _load(answer: Answer, case: Pairing, width: int, catch: bool) -> LoadResult:
+    plain, state, error = _model(case.layers, width), case.state, None
+    model = DistributedDataParallel(plain) if case.wrapped else plain
+    parameters, prefixes = list(plain.parameters()), []
     if layer := dict(plain.named_children()).get("module"):
         layer.register_load_state_dict_pre_hook(lambda _, __, prefix, *___: prefixes.append(prefix))
-    return prefixes
+    try:
+        answer(model, state)
+    except Exception as raised:
+        if not catch:
+            raise
+        error = textwrap.shorten(f"{type(raised).__name__}: {raised}", 160, placeholder=" ...")
+    now = plain.state_dict()
+    loaded = all(torch.equal(now[k], case.values.get(k, now[k])) for k in now)
+    kept = list(map(id, parameters)) == list(map(id, plain.parameters()))
+    return LoadResult(error, loaded, list(state), kept, "" in prefixes)
 
 
-def _load_each(answer: Answer, cases: list[Case], width: int) -> list[Load]:
-    loads = []
-    for case in cases:
-        plain, state, error = _model(case.layers, width), case.state, None
-        model = DistributedDataParallel(plain) if case.wrapped else plain
-        parameters, prefixes = list(plain.parameters()), _watch_prefixes(plain)
-        try:
-            answer(model, state)
-        except Exception as raised:
-            if case is cases[0]:  # nothing special about that one, so show the student's line
-                raise
-            error = textwrap.shorten(f"{type(raised).__name__}: {raised}", 160, placeholder=" ...")
-        now = plain.state_dict()
-        loaded = all(torch.equal(now[k], case.values.get(k, now[k])) for k in now)
-        kept = list(map(id, parameters)) == list(map(id, plain.parameters()))
-        loads.append(Load(error, loaded, list(state), kept, "" in prefixes))
-    return loads
-
-
-def _refusal(case: Case, load: Load) -> str:
+def _refusal(case: Pairing, load: LoadResult) -> str:
     if load.loaded_a_layer:
         return "it takes a plain model with a layer called `module` for a wrapper."
     if case.layers != _LAYER_NAMES[0]:
@@ -118,14 +111,13 @@ def _refusal(case: Case, load: Load) -> str:
 def load_weights(trial: Trial) -> None:
     width = trial.randint(2, 5)
     cases = _cases(trial, width)
-    for rank, loads in enumerate(trial.run(_load_each, cases, width).results):
+    # Nothing is special about the first case, so an error there shows the student's line.
+    by_case = trial.run_each(_load, [(case, width, case is not cases[0]) for case in cases])
+    for rank, loads in enumerate(zip(*by_case, strict=True)):
         for case, load in zip(cases, loads, strict=True):
-            if case.flaw and not load.error:
-                raise Wrong(
-                    "it accepts a state that doesn't fit the model.",
-                    f"The state {case.flaw}, and nothing was raised.",
-                )
             if case.flaw:
+                seen = f"The state {case.flaw}, and nothing was raised."
+                expect(load.error, "it accepts a state that doesn't fit the model.", seen)
                 continue
             if load.error:
                 raise Wrong(_refusal(case, load), str(case), load.error)

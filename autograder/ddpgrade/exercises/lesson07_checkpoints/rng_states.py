@@ -3,16 +3,23 @@
 import io
 import pickle
 import random
-from collections.abc import Callable
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ddpgrade.kit import Trial, Wrong, exercise
-from ddpgrade.kit.crashes import LaunchError
+from ddpgrade.exercises.lesson07_checkpoints.job import seed_by_rank
+from ddpgrade.kit import Answer, Trial, Wrong, exercise
+from ddpgrade.kit.crashes import Crash, killed, raised
 
 Draws = dict[str, float]
+
+# Given a slice, PyTorch reads from the wrong address, and either crashes or finds nonsense.
+STATE_IN_A_SLICE = Crash(
+    lambda error: killed("SIGSEGV", "SIGBUS")(error) or raised("Invalid mt19937 state")(error),
+    "PyTorch can't read the state that it is given back.",
+    "Is that a row or a slice of a larger tensor? torch.set_rng_state misreads those, so give "
+    "it a `.clone()`.",
+    show="all",
+)
 
 
 def draw() -> Draws:
@@ -20,12 +27,7 @@ def draw() -> Draws:
     return {"PyTorch": torch.rand((), dtype=torch.float64).item(), "Python": random.random()}
 
 
-def seed_by_rank(seed: int) -> None:
-    torch.manual_seed(1000 * seed + dist.get_rank())
-    random.seed(1000 * seed + dist.get_rank())
-
-
-def _save(answer: Callable[[], Any], seed: int) -> tuple[bytes, list[Draws], Draws]:
+def _save(answer: Answer, seed: int) -> tuple[bytes, list[Draws], Draws]:
     """The file's contents, the rank's draws up to the one after the save, and what it got then."""
     seed_by_rank(seed)
     expected = [draw() for _ in range(4)]
@@ -38,7 +40,7 @@ def _save(answer: Callable[[], Any], seed: int) -> tuple[bytes, list[Draws], Dra
     return file.getvalue(), expected, draw()
 
 
-def _load(answer: Callable[[], Any], saved: bytes) -> tuple[Draws, Draws]:
+def _load(answer: Answer, saved: bytes) -> tuple[Draws, Draws]:
     """What the rank draws after loading, and what it would have drawn without."""
     seed_by_rank(-1)
     untouched = draw()
@@ -58,18 +60,6 @@ def _require_loadable(saved: bytes) -> None:
         ) from None
     if state is None:
         raise Wrong("state_dict() returns nothing on rank 0.", "That is the rank which saves it.")
-
-
-def _state_in_a_slice(error: LaunchError) -> Wrong | None:
-    # Given a slice, PyTorch reads from the wrong address, and either crashes or finds nonsense.
-    if not any(sign in str(error) for sign in ("SIGSEGV", "SIGBUS", "Invalid mt19937 state")):
-        return None
-    return Wrong(
-        "PyTorch can't read the state that it is given back.",
-        "Is that a row or a slice of a larger tensor? torch.set_rng_state misreads those, so give "
-        "it a `.clone()`.",
-        *str(error).splitlines(),
-    )
 
 
 def _mistake(name: str, rank: int, got: float, untouched: float, by_rank: list[list[float]]) -> str:
@@ -104,7 +94,7 @@ def rng_states(trial: Trial) -> None:
             )
     saved = saves[0][0]
     _require_loadable(saved)
-    loads = trial.run(_load, saved, nodes=trial.nodes, explain=_state_in_a_slice).results
+    loads = trial.run(_load, saved, nodes=trial.nodes, crashes=[STATE_IN_A_SLICE]).results
     for rank, (got, untouched) in enumerate(loads):
         for name in got:
             by_rank = [[draws[name] for draws in expected] for _, expected, _ in saves]

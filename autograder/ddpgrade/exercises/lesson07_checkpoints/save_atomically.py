@@ -4,23 +4,22 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ddpgrade.exercises.lesson07_checkpoints import killing
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
+from ddpgrade.kit.expect import expect
 
 State = dict[str, Any]
 
 _SLOW_DISK_SECONDS = 0.1  # long enough for a rank that doesn't wait to be seen not waiting
 
 
-@dataclass(frozen=True)
-class Rename:
+class Rename(NamedTuple):
     """How things stood just before a file was given the checkpoint's name."""
 
     from_its_folder: bool
@@ -46,8 +45,7 @@ def _save(
             source, target = (Path(os.path.abspath(os.fsdecode(name))) for name in details[:2])
             if target == path:
                 time.sleep(_SLOW_DISK_SECONDS)
-                nearby = source.is_relative_to(path.parent)
-                renames.append(Rename(nearby, path.exists()))
+                renames.append(Rename(source.is_relative_to(path.parent), path.exists()))
 
     dist.barrier()  # nobody dies while another rank is still joining the group
     sys.addaudithook(watch)
@@ -59,7 +57,7 @@ def _save(
 
 
 def _require_saved(trial: Trial, state: State, path: Path) -> tuple[list[bool], list[Rename]]:
-    run = trial.run(_save, state, path, explain=killing.other_writer)
+    run = trial.run(_save, state, path, crashes=[killing.OTHER_WRITER])
     if not _holds(path, state):
         raise Wrong(
             "the state doesn't end up at `path`.",
@@ -67,25 +65,6 @@ def _require_saved(trial: Trial, state: State, path: Path) -> tuple[list[bool], 
             f"torch.load of {path.name!r} didn't give the state.",
         )
     return [found for found, _ in run.results], run.results[0][1]
-
-
-def _require_one_rename(renames: list[Rename]) -> None:
-    if not renames:
-        raise Wrong(
-            "it copies the new checkpoint over the old one.",
-            "No file was renamed to `path`. A copy can be cut short like any other write.",
-        )
-    if not renames[-1].from_its_folder:
-        raise Wrong(
-            "the temporary file is in another folder.",
-            "That may be on another file system, where a rename fails or turns into a copy.",
-        )
-    if not all(rename.had_a_checkpoint for rename in renames):
-        raise Wrong(
-            "for a moment there is no checkpoint.",
-            "The old file was removed or moved before the new one took its name.",
-            "A kill between those two lines leaves nothing at `path`.",
-        )
 
 
 @exercise(
@@ -105,12 +84,8 @@ def save_atomically(trial: Trial) -> None:
         path = Path(folder).resolve() / f"run-{size}.pt"
         _, first_renames = _require_saved(trial, old, path)
 
-        whole = path.stat().st_size
-        killed = trial.run_until_killed(_save, new, path, whole // 2)
-        if not killed:
-            raise Wrong(
-                "it saves only once.", "With a file at `path`, a second call wrote nothing."
-            )
+        killed = trial.run_until_killed(_save, new, path, path.stat().st_size // 2)
+        expect(killed, "it saves only once.", "With a file at `path`, a second call wrote nothing.")
         if not _holds(path, old):
             left = "was cut short and can't be loaded" if path.exists() else "was gone"
             raise Wrong(
@@ -126,8 +101,25 @@ def save_atomically(trial: Trial) -> None:
                 "it can't save again after a save that was killed.",
                 "The half-written file was still in the folder.",
                 *wrong.evidence,
+                kind=wrong.kind,
+                diagnosis=wrong.diagnosis,
             ) from None
-    _require_one_rename(renames)
+    if not renames:
+        raise Wrong(
+            "it copies the new checkpoint over the old one.",
+            "No file was renamed to `path`. A copy can be cut short like any other write.",
+        )
+    if not renames[-1].from_its_folder:
+        raise Wrong(
+            "the temporary file is in another folder.",
+            "That may be on another file system, where a rename fails or turns into a copy.",
+        )
+    if not all(rename.had_a_checkpoint for rename in renames):
+        raise Wrong(
+            "for a moment there is no checkpoint.",
+            "The old file was removed or moved before the new one took its name.",
+            "A kill between those two lines leaves nothing at `path`.",
+        )
     if not first_renames:
         raise Wrong(
             "the first save isn't atomic.",
