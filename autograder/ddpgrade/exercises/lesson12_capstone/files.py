@@ -2,17 +2,11 @@
 
 import re
 
-from ddpgrade.exercises.lesson12_capstone.folder import Version, Writes, versions
-from ddpgrade.exercises.lesson12_capstone.job import (
-    EPOCHS,
-    Finished,
-    read_log,
-    read_model,
-    same_weights,
-    small_job,
-)
+from ddpgrade.exercises.lesson12_capstone.job import EPOCHS, FinishedRun, same_weights, small_job
 from ddpgrade.exercises.lesson12_capstone.original import model_with
+from ddpgrade.exercises.lesson12_capstone.watching import Version, Writes, versions
 from ddpgrade.kit import Trial, Wrong, exercise
+from ddpgrade.kit.expect import expect
 from ddpgrade.kit.training import flat
 from ddpgrade.kit.words import name_ranks
 
@@ -34,16 +28,18 @@ def main_files(trial: Trial) -> None:
         judge_files(job.run(), trial.nodes)
 
 
-def judge_files(run: Finished, nodes: int) -> None:
-    writes = [life.writes for life in run.lives]
+def judge_files(run: FinishedRun, nodes: int) -> None:
+    writes = [history.writes for history in run.histories]
     left = versions(run.out)
     names = sorted({name for name, _ in left})
     for name in names:
         _judge_writers(name, writes, nodes)
-    _judge_printing(run.output)
+    counts = [len(_EPOCH_LINE.findall(text)) for text in run.output]
+    seen = f"In {EPOCHS} epochs, lines like `epoch 1: ...` were printed {counts} times, by rank."
+    expect(sum(counts) == EPOCHS, "each epoch's line should be printed once.", seen)
     for name in names:
         _judge_atomic(name, writes, left)
-    read_log(run.out)
+    run.log()  # reading it judges its form
     _judge_model(run)
     # Seen during training, so the log of a job that dies is not lost with it.
     if not any(name == "log.json" for each in writes for name, _ in each.seen):
@@ -57,15 +53,6 @@ def _judge_writers(name: str, writes: list[Writes], nodes: int) -> None:
             f"several ranks write {name}.",
             f"{name_ranks(ranks).capitalize()} did. The job ran on {nodes} nodes, which all see "
             "the same `args.out`.",
-        )
-
-
-def _judge_printing(output: list[str]) -> None:
-    counts = [len(_EPOCH_LINE.findall(text)) for text in output]
-    if sum(counts) != EPOCHS:
-        raise Wrong(
-            "each epoch's line should be printed once.",
-            f"In {EPOCHS} epochs, lines like `epoch 1: ...` were printed {counts} times, by rank.",
         )
 
 
@@ -100,8 +87,8 @@ def _judge_atomic(name: str, writes: list[Writes], left: set[Version]) -> None:
         )
 
 
-def _judge_model(run: Finished) -> None:
-    state, last = read_model(run.out), run.lives[0].steps[-1].after
+def _judge_model(run: FinishedRun) -> None:
+    state, last = run.model(), run.steps[-1].after
     plain = model_with(last).state_dict()
     if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in plain.items()}:
         raise Wrong(
@@ -112,5 +99,5 @@ def _judge_model(run: Finished) -> None:
     if not same_weights(flat(state[key] for key in plain), last):
         raise Wrong(
             "model.pt doesn't hold the final weights.",
-            f"They differ from what the optimizer held after step {len(run.lives[0].steps)}.",
+            f"They differ from what the optimizer held after step {len(run.steps)}.",
         )

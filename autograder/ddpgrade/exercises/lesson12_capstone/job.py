@@ -1,24 +1,27 @@
-"""A small job on some of the digits, what a run of it leaves, and the rule that all runs keep."""
+"""A small training job on some of the digits, and what a run of it leaves behind."""
 
 import functools
+import importlib.metadata
 import json
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from ddpgrade.exercises.lesson12_capstone.original import make_model, one_process
-from ddpgrade.exercises.lesson12_capstone.watching import Life, watch
+from ddpgrade.exercises.lesson12_capstone.watching import OptimizerStep, RankHistory, watch
 from ddpgrade.kit import Trial, Wrong
+from ddpgrade.kit.expect import expect
+from ddpgrade.kit.training import weights_of
 from ddpgrade.kit.words import brief
 from ddplab import launch
-from ddplab.data import digits
 
 EPOCHS = 3
 STEPS_IN_EPOCH = 9
@@ -26,22 +29,57 @@ SAVE_EVERY = 3  # so an epoch has room for two kills, and ends on a checkpoint
 SAVE_SELDOM = 6  # doesn't divide an epoch, so the log gets ahead of the checkpoint
 SCORES = ("train_loss", "test_loss", "accuracy")
 
-Log = list[dict[str, Any]]
 
-_digits = functools.cache(digits)
+class FinishedRun(NamedTuple):
+    """A run that came to its end: what each rank did and printed, and the folder `args.out`."""
 
-
-@dataclass(frozen=True)
-class Finished:
-    """A run that came to its end."""
-
-    lives: list[Life]
+    histories: list[RankHistory]
     output: list[str]
     out: Path
 
+    @property
+    def steps(self) -> list[OptimizerStep]:
+        """Rank 0's steps."""
+        return self.histories[0].steps
 
-@dataclass(frozen=True)
-class Job:
+    def log(self) -> list[dict[str, Any]]:
+        """The log, which must have the form that the one-process script gives it."""
+        try:
+            log = json.loads((self.out / "log.json").read_bytes())
+        except FileNotFoundError:
+            raise Wrong("it leaves no log.", "There is no log.json in `args.out`.") from None
+        except ValueError as error:
+            seen = f"{error}. Who writes it, and how?"
+            raise Wrong("log.json is not valid JSON.", seen) from None
+        keys, numbers = ("epoch", *SCORES), (int, float)
+        for entry in log if isinstance(log, list) else [None]:
+            if not isinstance(entry, dict) or any(type(entry.get(k)) not in numbers for k in keys):
+                raise Wrong(
+                    "log.json has another form than the script's.",
+                    f"It should be a list of dicts with the numbers {', '.join(keys)}.",
+                    f"It holds {brief(log)}.",
+                )
+        epochs = [entry["epoch"] for entry in log]
+        seen = f"After {EPOCHS} epochs, log.json has entries for epochs {epochs}."
+        expect(epochs == list(range(1, EPOCHS + 1)), "the log doesn't have each epoch once.", seen)
+        return log
+
+    def model(self) -> dict[str, Tensor]:
+        try:
+            state = torch.load(self.out / "model.pt")
+        except FileNotFoundError:
+            raise Wrong("it leaves no model.", "There is no model.pt in `args.out`.") from None
+        except Exception as error:
+            seen = f"`torch.load` raises {type(error).__name__}."
+            raise Wrong("model.pt can't be loaded.", seen, "It should hold a state dict.") from None
+        if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
+            raise Wrong("model.pt holds no state dict.", f"It holds {brief(state)}.")
+        return state
+
+
+class SmallJob(NamedTuple):
+    """The data and options that the script gets, and a scratch folder for its runs."""
+
     trial: Trial
     scratch: Path
     data: dict[str, tuple[Tensor, ...]]
@@ -51,26 +89,37 @@ class Job:
         """Each run has a folder of its own, which doesn't exist at first."""
         return Namespace(data=self.scratch / "digits.pt", out=self.scratch / run, **self.options)
 
-    def run(self, name: str = "undisturbed") -> Finished:
+    def run(self, name: str = "undisturbed") -> FinishedRun:
         args = self.args(name)
         run = self.trial.run(watch, args, init=False, nodes=self.trial.nodes)
-        for rank, (life, calls) in enumerate(zip(run.results, run.trace, strict=True)):
-            _require_teamwork(rank, life, len(calls), self.trial.world_size)
-        return Finished(run.results, run.output, args.out)
+        for rank, (history, calls) in enumerate(zip(run.results, run.trace, strict=True)):
+            _require_teamwork(rank, history, len(calls), self.trial.world_size)
+        return FinishedRun(run.results, run.output, args.out)
 
-    def alone(self) -> Finished:
+    def alone(self) -> FinishedRun:
         args = self.args("alone")
         run = launch(watch, one_process, args, world_size=1, init=False, quiet=True)
-        return Finished(run.results, run.output, args.out)
+        return FinishedRun(run.results, run.output, args.out)
+
+
+@functools.cache
+def digits() -> tuple[TensorDataset, TensorDataset]:
+    """What `ddplab.data.digits` returns, without the seconds that importing scikit-learn takes."""
+    package = importlib.metadata.distribution("scikit-learn")
+    file = package.locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = torch.from_numpy(np.loadtxt(str(file), np.int64, delimiter=","))
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    test, train = (TensorDataset(r[:, :-1] / 16, r[:, -1]) for r in rows.tensor_split([357]))
+    return train, test
 
 
 @contextmanager
-def small_job(trial: Trial) -> Iterator[Job]:
+def small_job(trial: Trial) -> Iterator[SmallJob]:
     """Whole batches that divide among the ranks, and a test set that doesn't."""
     batch_size = trial.world_size * trial.randint(3, 5)
     sizes = {"train": STEPS_IN_EPOCH * batch_size, "test": trial.world_size * 6 + 1}
     data = {}
-    for (part, size), whole in zip(sizes.items(), _digits(), strict=True):
+    for (part, size), whole in zip(sizes.items(), digits(), strict=True):
         data[part] = whole[torch.randperm(len(whole), generator=trial.generator)[:size]]
     options = {
         "epochs": EPOCHS,
@@ -81,22 +130,20 @@ def small_job(trial: Trial) -> Iterator[Job]:
     }
     with tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as scratch:
         torch.save(data, Path(scratch, "digits.pt"))
-        yield Job(trial, Path(scratch), data, options)
+        yield SmallJob(trial, Path(scratch), data, options)
 
 
-def _require_teamwork(rank: int, life: Life, collectives: int, world_size: int) -> None:
-    if not life.steps:
-        raise Wrong("it doesn't train.", f"Rank {rank} never called `optimizer.step()`.")
-    if collectives < len(life.steps) and world_size > 1:
+def _require_teamwork(rank: int, history: RankHistory, collectives: int, world_size: int) -> None:
+    expect(history.steps, "it doesn't train.", f"Rank {rank} never called `optimizer.step()`.")
+    if collectives < len(history.steps) and world_size > 1:
         raise Wrong(
             "the ranks don't train together.",
-            f"Rank {rank} took {len(life.steps)} steps and made {collectives} collectives, so it "
-            "trained a model of its own. Every requirement starts from one model, under DDP.",
+            f"Rank {rank} took {len(history.steps)} steps and made {collectives} collectives, so "
+            "it trained a model of its own. Every requirement starts from one model, under DDP.",
             "Is the model wrapped, and does training call the wrapper?",
         )
-    with torch.device("meta"):
-        expected = sum(parameter.numel() for parameter in make_model().parameters())
-    if (found := len(life.steps[0].before)) != expected:
+    expected = len(weights_of(make_model()))
+    if (found := len(history.steps[0].before)) != expected:
         raise Wrong(
             "it trains another model than the script's.",
             f"The optimizer holds {found} weights, and `make_model()` has {expected}.",
@@ -110,40 +157,3 @@ def distance(a: Tensor, b: Tensor) -> float:
 
 def same_weights(a: Tensor, b: Tensor) -> bool:
     return distance(a, b) < 1e-4
-
-
-def read_log(out: Path) -> Log:
-    """The log, which must have the form that the one-process script gives it."""
-    try:
-        log = json.loads((out / "log.json").read_bytes())
-    except FileNotFoundError:
-        raise Wrong("it leaves no log.", "There is no log.json in `args.out`.") from None
-    except ValueError as error:
-        raise Wrong("log.json is not valid JSON.", f"{error}. Who writes it, and how?") from None
-    for entry in log if isinstance(log, list) else [None]:
-        keys = ("epoch", *SCORES)
-        if not isinstance(entry, dict) or any(type(entry.get(k)) not in (int, float) for k in keys):
-            raise Wrong(
-                "log.json has another form than the script's.",
-                f"It should be a list of dicts with the numbers {', '.join(keys)}.",
-                f"It holds {brief(log)}.",
-            )
-    if (epochs := [entry["epoch"] for entry in log]) != list(range(1, EPOCHS + 1)):
-        raise Wrong(
-            "the log doesn't have each epoch once.",
-            f"After {EPOCHS} epochs, log.json has entries for epochs {epochs}.",
-        )
-    return log
-
-
-def read_model(out: Path) -> dict[str, Tensor]:
-    try:
-        state = torch.load(out / "model.pt")
-    except FileNotFoundError:
-        raise Wrong("it leaves no model.", "There is no model.pt in `args.out`.") from None
-    except Exception as error:
-        cause = f"`torch.load` raises {type(error).__name__}."
-        raise Wrong("model.pt can't be loaded.", cause, "It should hold a state dict.") from None
-    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise Wrong("model.pt holds no state dict.", f"It holds {brief(state)}.")
-    return state

@@ -1,4 +1,4 @@
-"""The one-process script that the lesson starts from. It is the oracle of every requirement."""
+"""The one-process script that the lesson starts from. Every requirement compares with it."""
 
 import json
 from argparse import Namespace
