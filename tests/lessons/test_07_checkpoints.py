@@ -10,6 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,6 +26,8 @@ from ddplab import LaunchError, launch
 from tests.masters.lessons import answers_module
 
 pytestmark = pytest.mark.lessons
+# Otherwise every rank would import this file, and pytest and nbformat with it, which takes seconds.
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 answers = answers_module("07_checkpoints")
 
@@ -57,6 +60,7 @@ def test_a_kill_in_a_save_leaves_half_a_file_and_runs_no_cleanup(write, tmp_path
     assert (tmp_path / "file").stat().st_size == 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [
