@@ -1,5 +1,6 @@
 """What every test needs: this environment's commands, and none of the user's Jupyter settings."""
 
+import cloudpickle
 import pytest
 
 from ddplab.course import activate, lessons_folder
@@ -17,6 +18,12 @@ def own_jupyter(tmp_path_factory):
             patch.setenv(variable, str(home / variable.lower()))
         activate()
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def functions_travel_by_value(request):
+    """As a notebook's do. Otherwise each rank would import the test's file, and pytest with it."""
+    cloudpickle.register_pickle_by_value(request.module)
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from ddplab.display import error_lines, shell
-from ddplab.global_names import code_blocks, global_names
 from ddplab.launcher.api import launch
+from ddplab.launcher.global_names import code_blocks, global_names
 from ddplab.launcher.run import LaunchError
 from ddplab.launcher.serialization import SerializationError
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ddplab.course.folders import is_instructors
 from ddplab.display import shell, show_note
-from ddplab.global_names import global_names
+from ddplab.launcher.global_names import global_names
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 

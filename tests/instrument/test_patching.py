@@ -1,6 +1,7 @@
 """A PyTorch in which something that ddplab patches has another name or another signature."""
 
 import ast
+import contextlib
 import inspect
 import os
 import subprocess
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import ddpgrade
 import ddplab
 from ddplab.instrument import patching
 from ddplab.instrument.patching import SIGNATURES, UnsupportedTorch, find
@@ -56,7 +58,19 @@ def test_a_launch_applies_exactly_the_listed_patches():
         elastic.speed_up_rendezvous(1)
         return sorted(applied)
 
-    assert ddplab.launch(applied, world_size=1, simulated_gpus=1).results == [sorted(SIGNATURES)]
+    expected = sorted(SIGNATURES.keys() - patching.FOR_CHECKS.keys())
+    assert ddplab.launch(applied, world_size=1, simulated_gpus=1).results == [expected]
+
+
+def test_a_patch_for_a_block_is_undone_however_the_block_ends():
+    def run():
+        original = torch.Future.wait
+        with contextlib.suppress(KeyError), patching.patched("torch:Future.wait", lambda _: print):
+            inside = torch.Future.wait
+            raise KeyError
+        return inside is print, torch.Future.wait is original
+
+    assert ddplab.launch(run, world_size=1).results == [(True, True)]
 
 
 def test_every_patch_fails_on_a_changed_name(pretend):
@@ -94,6 +108,9 @@ def test_a_new_last_parameter_is_accepted_only_where_the_patch_passes_it_on(pret
         apply("torch.cuda:set_device")
 
 
+PATCHERS = ("setattr", "vars", "patch.object", "mock.patch.object")
+
+
 def assignments_to_torch(source):
     """The lines that assign to an attribute of something that was imported from torch."""
     tree, imported = ast.parse(source), set()
@@ -105,7 +122,7 @@ def assignments_to_torch(source):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             owner = node.value
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("setattr", "vars"):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in PATCHERS:
             owner = node.args[0]
         else:
             continue
@@ -116,8 +133,9 @@ def assignments_to_torch(source):
 def test_no_module_patches_torch_by_hand():
     sample = "import torch\nfrom torch import nn\nnn.Module.to = f\nsetattr(torch, 'load', f)"
     assert len(list(assignments_to_torch(sample))) == 2
-    files = Path(ddplab.__file__).parent.rglob("*.py")
-    assert [line for file in files for line in assignments_to_torch(file.read_text())] == []
+    files = [file for each in (ddplab, ddpgrade) for file in Path(each.__path__[0]).rglob("*.py")]
+    found = [line for file in files for line in assignments_to_torch(file.read_text())]
+    assert found == ["dist.group.WORLD"]  # PyTorch's own setter, by which a loader worker leaves
 
 
 HELPER = "torch.distributed.distributed_c10d._new_process_group_helper"

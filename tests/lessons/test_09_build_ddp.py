@@ -1,9 +1,7 @@
 """What lesson 09 says about PyTorch without showing it, its pictures, and its checks' limits."""
 
-import sys
 import time
 
-import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,8 +15,6 @@ from ddplab.plots.ring import ring_rounds
 from tests.masters.lessons import answers_module
 
 pytestmark = pytest.mark.lessons
-# Otherwise every rank would import this file, and pytest and nbformat with it, which takes seconds.
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 answers = answers_module("09_build_ddp")
 

@@ -4,10 +4,8 @@ import copy
 import json
 import math
 import os
-import sys
 import time
 
-import cloudpickle
 import matplotlib.pyplot as plt
 import pytest
 import torch
@@ -28,8 +26,6 @@ from ddplab.trace.events import DDP_BUCKET_REBUILD
 from tests.masters.lessons import answers_module
 
 pytestmark = pytest.mark.lessons
-# Otherwise every rank would import this file, and pytest and nbformat with it, which takes seconds.
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 answers = answers_module("10_performance")
 

@@ -1,9 +1,7 @@
 """What lesson 11 says about PyTorch without showing it, and the counts behind its picture."""
 
-import sys
 import warnings
 
-import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,8 +14,6 @@ from ddplab.plots.footprint import bytes_of, live_bytes
 from tests.masters.lessons import answers_module
 
 pytestmark = pytest.mark.lessons
-# Otherwise every rank would import this file, and pytest and nbformat with it, which takes seconds.
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 answers = answers_module("11_sharding")
 

@@ -7,7 +7,8 @@ changed them gets an error, and never a wrong record.
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -61,6 +62,16 @@ NEED_A_REAL_GPU = (
     "torch.nn:DataParallel.__init__",
 )
 
+# What only the course's checks patch, to hold a result back or to notice a wait.
+FOR_CHECKS = {
+    **{
+        f"torch.distributed:ProcessGroup.{method}": "self, tensors, ..."
+        for method in ("allreduce", "allreduce_coalesced", "broadcast", "send", "recv")
+    },
+    "torch.distributed:ProcessGroup.recv_anysource": "self, arg0, arg1",
+    "torch:Future.wait": "self",
+}
+
 # Each target, as "module:attribute", and its signature.
 SIGNATURES = {
     # Communication.
@@ -111,6 +122,7 @@ SIGNATURES = {
     "torch.nn:Module.cpu": "self",
     **{f"torch.nn:Module.{name}": "self" for name in CASTS},
     **dict.fromkeys(NEED_A_REAL_GPU, "..."),
+    **FOR_CHECKS,
 }
 
 # What stands in each patched target's place in this process.
@@ -136,6 +148,17 @@ def patch(target: str, wrap: Callable[[Any], Any]) -> None:
     replacement = wrap(_checked(target))
     setattr(find(f"{module}:{owner}"), name, replacement)
     applied[target] = replacement
+
+
+@contextmanager
+def patched(target: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Like `patch`, until the block ends."""
+    original = find(target)
+    patch(target, wrap)
+    try:
+        yield
+    finally:
+        patch(target, lambda _: original)
 
 
 def patch_operator(
@@ -172,8 +195,9 @@ def _parameters(function: Any) -> list[str]:
         }
         parameters = inspect.signature(function).parameters.values()
         return [stars.get(parameter.kind, "") + parameter.name for parameter in parameters]
-    # A compiled function gives its signature only as the first line of its docstring.
-    first_line = (function.__doc__ or "").strip().partition("\n")[0]
+    # A compiled function gives its signature only in its docstring: that of its first overload.
+    text = (function.__doc__ or "").strip()
+    first_line = text.rpartition("Overloaded function.\n\n1. ")[2].partition("\n")[0]
     return re.findall(r"(?:^\w+\(|, )(\**\w+)", first_line)
 
 

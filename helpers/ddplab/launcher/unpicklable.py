@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ddplab.global_names import global_names
+from ddplab.launcher.global_names import global_names
 
 
 def name_unpicklable(fn: Any, args: tuple[Any, ...], dump: Callable[[Any], None]) -> str:

@@ -6,7 +6,7 @@ import re
 import threading
 import warnings
 
-from ddplab.global_names import GlobalNames, global_names
+from ddplab.launcher.global_names import GlobalNames, global_names
 
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

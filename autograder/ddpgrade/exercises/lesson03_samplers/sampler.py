@@ -13,6 +13,7 @@ from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, raised
 from ddpgrade.kit.expect import expect, expect_type
 from ddpgrade.kit.words import brief, counted, listed
+from ddplab.instrument.patching import patch
 
 
 def shown(items: Sequence[Any], limit: int = 14) -> str:
@@ -51,7 +52,7 @@ def _prepare_rank() -> None:
     def refuse(self: Any) -> NoReturn:
         raise SamplerSwitchedOff("DistributedSampler is switched off in this exercise")
 
-    DistributedSampler.__iter__ = refuse  # type: ignore[method-assign]
+    patch("torch.utils.data:DistributedSampler.__iter__", lambda _: refuse)
     torch.manual_seed(9000 + dist.get_rank())  # the global generator must not matter
 
 

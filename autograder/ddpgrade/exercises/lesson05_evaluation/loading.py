@@ -3,7 +3,6 @@
 import os
 import tempfile
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.expect import close, expect
 from ddpgrade.kit.words import brief
 from ddplab.gpus import where
+from ddplab.instrument.patching import patched
 
 State = dict[str, torch.Tensor]
 
@@ -53,7 +53,7 @@ def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> Replica:
         loaded.extend(found.values())
         return found
 
-    with mock.patch.object(torch, "load", watched):
+    with patched("torch:load", lambda _: watched):
         model = answer(_network(width), path, device)
     tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
     # With assign=True a parameter is a new tensor on the loaded one's memory, and so its GPU.

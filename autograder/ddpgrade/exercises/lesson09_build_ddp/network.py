@@ -9,11 +9,14 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ddplab.instrument.patching import patch
 
 # The methods of a process group that are held back, and their names in torch.distributed.
 _METHODS = {
@@ -56,8 +59,8 @@ class SlowNetwork:
         self.moment = Moment(0, "construction")
         self._handles: list[_Handle] = []
         for method, op in _METHODS.items():
-            setattr(dist.ProcessGroup, method, self._held(getattr(dist.ProcessGroup, method), op))
-        self._hold_futures()
+            patch(f"torch.distributed:ProcessGroup.{method}", partial(self._held, op=op))
+        patch("torch:Future.wait", self._delivering)
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -82,9 +85,8 @@ class SlowNetwork:
 
         return start
 
-    def _hold_futures(self) -> None:
+    def _delivering(self, wait: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """A future may be derived from any handle's, so a wait for it is a wait for them all."""
-        wait = torch.Future.wait
 
         def deliver_and_wait(future: Any) -> Any:
             if not future.done():
@@ -93,7 +95,7 @@ class SlowNetwork:
                         handle.wait()
             return wait(future)
 
-        torch.Future.wait = deliver_and_wait  # type: ignore[method-assign,assignment]
+        return deliver_and_wait
 
 
 @dataclass(eq=False, repr=False)

@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, LaunchError, raised
 from ddpgrade.kit.expect import expect
+from ddplab.instrument.patching import find, patched
 from ddplab.trace.events import Call
 
 _PARTS = 3
@@ -68,20 +68,19 @@ class Weights(nn.Module):
         return (torch.stack(list(self.rows)) * inputs).sum()
 
 
-def _no_waiting(kind: Any, is_done: str) -> AbstractContextManager[object]:
-    wait = kind.wait
+def _no_waiting(target: str, is_done: str) -> AbstractContextManager[None]:
+    wait = find(target)
 
     def guarded(handle: Any, *args: Any, **kwargs: Any) -> Any:
         if not getattr(handle, is_done)():
             raise HookWaits
         return wait(handle, *args, **kwargs)
 
-    return patch.object(kind, "wait", guarded)
+    return patched(target, lambda _: guarded)
 
 
 def _train(answer: Answer, steps: list[Tensor]) -> list[Tensor]:
     gate = dist.new_group()
-    future_type = torch.futures.Future.__mro__[1]  # what `get_future` and `then` return
 
     def hook(state: None, bucket: dist.GradBucket):  # type: ignore[no-untyped-def]
         # The others are held back until rank 0's hook returns, so its all-reduce can't be
@@ -89,9 +88,12 @@ def _train(answer: Answer, steps: list[Tensor]) -> list[Tensor]:
         if dist.get_rank() > 0:
             dist.barrier(gate)
             return answer(state, bucket)
-        with _no_waiting(dist.Work, "is_completed"), _no_waiting(future_type, "done"):
+        with (
+            _no_waiting("torch.distributed:Work.wait", "is_completed"),
+            _no_waiting("torch:Future.wait", "done"),
+        ):
             future = answer(state, bucket)
-        if not isinstance(future, future_type):
+        if not isinstance(future, torch.Future):  # what `get_future` and `then` return
             raise HookReturnsNoFuture(type(future).__name__)
         dist.barrier(gate)
         return future

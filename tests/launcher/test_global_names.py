@@ -1,6 +1,6 @@
 import pytest
 
-from ddplab.global_names import global_names
+from ddplab.launcher.global_names import global_names
 
 
 @pytest.mark.parametrize(
