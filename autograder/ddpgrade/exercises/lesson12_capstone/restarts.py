@@ -71,7 +71,12 @@ def judge_resume(job: SmallJob, undisturbed: FinishedRun) -> None:
         # Too late for that checkpoint, and too soon for a count that began again with the epoch.
         KillPoint(last, "training", SAVE_SELDOM + 1, job.scratch / "seventh"),
     ]
-    _judge_kills(seldom, "seldom-killed", seldom.run("seldom-undisturbed"), kills)
+    try:
+        _judge_kills(seldom, "seldom-killed", undisturbed, kills)
+    except Wrong:
+        # `save_every` may change the results with no kill too. Only then is another run needed.
+        kills = [kill._replace(note=kill.note.with_suffix(".again")) for kill in kills]
+        _judge_kills(seldom, "seldom-killed-again", seldom.run("seldom-undisturbed"), kills)
 
 
 def _judge_kills(
