@@ -4,6 +4,9 @@ They are the test part of "Optical Recognition of Handwritten Digits" by E. Alpa
 C. Kaynak (UCI Machine Learning Repository, CC BY 4.0).
 """
 
+import importlib.metadata
+
+import numpy
 import torch
 from torch.utils.data import TensorDataset
 
@@ -13,12 +16,14 @@ _TEST_SIZE = 357
 def digits() -> tuple[TensorDataset, TensorDataset]:
     """1440 training and 357 test items: 64 pixels from 0 to 1, and a label from 0 to 9.
 
-    The split is the same on every call. Load it once and pass it to `launch`: importing
-    scikit-learn takes each rank longer than the launch itself.
+    The split is the same on every call.
     """
-    from sklearn.datasets import load_digits
-
-    pixels, labels = load_digits(return_X_y=True)
+    # This is the file that `sklearn.datasets.load_digits` reads. Importing that takes seconds.
+    package = importlib.metadata.distribution("scikit-learn")
+    rows = numpy.loadtxt(
+        str(package.locate_file("sklearn/datasets/data/digits.csv.gz")), delimiter=","
+    )
+    pixels, labels = rows[:, :-1], rows[:, -1]
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     inputs = (torch.tensor(pixels, dtype=torch.float32) / 16)[order]
     targets = torch.tensor(labels, dtype=torch.int64)[order]

@@ -1,6 +1,7 @@
 """What every check does with an answer that misbehaves."""
 
 import ctypes
+import sys
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ddpgrade import CheckFailed, check, check_answer, hint, ready
+from ddplab import launch
 from tests.masters.lessons import answers_module
 
 answers = answers_module("01_process_groups")
@@ -130,3 +132,9 @@ def test_a_wrong_literal_fails_without_showing_the_key(answer, options, words):
     with pytest.raises(CheckFailed, match=words) as failure:
         check_answer("q", answer, **options)
     assert "987" not in str(failure.value)
+
+
+def test_ranks_find_the_checks_code_already_imported():
+    check("global_mean", mean_by_objects)
+    module = "ddpgrade.exercises.lesson01_process_groups.collectives"
+    assert launch(lambda: module in sys.modules, world_size=1).results == [True]

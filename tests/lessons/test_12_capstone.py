@@ -13,8 +13,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ddpgrade.exercises.lesson12_capstone import job, original
-from ddplab.data import digits
+from ddpgrade.exercises.lesson12_capstone import original
 from tests.classroom.mishaps import feedback, results
 from tests.cluster.machines import finish, require, two_machines, wait_until
 from tests.kernels import kernel_in
@@ -40,11 +39,6 @@ def body(source, name):
 def test_the_checks_compare_with_the_script_that_the_lesson_shows(name):
     oracle = inspect.getsource(getattr(original, name)).replace("PIXELS", str(original.PIXELS))
     assert body(cell_with(f"def {name}("), name) == body(oracle, name)
-
-
-def test_the_checks_read_the_courses_digits():
-    for ours, courses in zip(job.digits(), digits(), strict=True):
-        torch.testing.assert_close(ours.tensors, courses.tensors, rtol=0, atol=0)
 
 
 def global_batches(size, ranks, skip=0):

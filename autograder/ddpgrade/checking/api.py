@@ -10,7 +10,7 @@ from ddpgrade.checking.progress import remembered
 from ddpgrade.checking.verdict import CheckFailed, announce_pass
 from ddplab.analysis.words import listed
 from ddplab.display import show_note
-from ddplab.launcher import serialization
+from ddplab.launcher import forked, serialization
 
 if TYPE_CHECKING:
     from ddpgrade.kit.exercises import Exercise
@@ -83,6 +83,9 @@ def _judge(
             "Pass it without calling it, and don't give its name to anything else.",
             kind="unusable",
         )
+    # An instructor's checks.py is no module of ours, and travels to the ranks by value.
+    module = exercise.judge.__module__
+    forked.preload(module if module.startswith("ddpgrade.") else Trial.__module__)
     deadline = time.monotonic() + _DEADLINE_SECONDS
     for world_size in sizes:
         trial = Trial(answer, world_size, seed, timeout, deadline)

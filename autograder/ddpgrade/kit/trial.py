@@ -108,8 +108,6 @@ class Trial:
         self, probe: Probe, *args: Any, crashes: Iterable[Explainer] = (), **options: Any
     ) -> Run:
         """Launch `probe(answer, *args)`, a function that sets the scene and reports what it saw."""
-        if explain := options.pop("explain", None):  # TRANSITIONAL
-            crashes = [explain]
         try:
             return self._launch(probe, args, options)
         except LaunchError as error:
@@ -129,8 +127,6 @@ class Trial:
         self, probe: Probe, *args: Any, crashes: Iterable[Explainer] = (), **options: Any
     ) -> bool:
         """Like `run`, for a probe that sends a rank SIGKILL. False if it never came to that."""
-        if explain := options.pop("explain", None):  # TRANSITIONAL
-            crashes = [explain]
         try:
             self._launch(probe, args, options)
         except LaunchError as error:

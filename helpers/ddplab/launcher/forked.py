@@ -70,6 +70,16 @@ class ForkServer:
 
 _server: ForkServer | None = None
 _lock = threading.RLock()
+_preloaded: set[str] = set()
+
+
+def preload(*modules: str) -> None:
+    """Have the fork server import these before it next forks, so that no rank has to.
+
+    They must start no threads, and they are not imported again after an edit.
+    """
+    with _lock:
+        _preloaded.update(modules)
 
 
 def warm_up() -> ForkServer:
@@ -120,8 +130,9 @@ class ForkedProcesses:
 
     def start(self, descriptors: list[list[int]]) -> None:
         """Fork a process for each list of file descriptors. The last of a list is for output."""
-        request = ("start", self._folder, self._module, len(descriptors), self._whole_trees)
         with _lock:
+            modules = [self._module, *_preloaded]
+            request = ("start", self._folder, modules, len(descriptors), self._whole_trees)
             self.pids = self.server.ask(request, descriptors)
 
     def poll(self) -> list[int | None]:

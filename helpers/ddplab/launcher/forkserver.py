@@ -61,10 +61,10 @@ def _preload() -> None:
 def _serve(connection: Connection, running: dict[Path, _Children]) -> None:
     while True:
         match connection.recv():
-            case "start", folder, module, count, whole_trees:
-                if module not in sys.modules:
+            case "start", folder, [module, *others], count, whole_trees:
+                for name in {module, *others} - sys.modules.keys():
                     with contextlib.suppress(Exception):  # each child tries again, and reports it
-                        importlib.import_module(module)
+                        importlib.import_module(name)
                     gc.freeze()
                 children = running[folder] = _Children(whole_trees)
                 for index in range(count):

@@ -1,7 +1,5 @@
 """A small training job on some of the digits, and what a run of it leaves behind."""
 
-import functools
-import importlib.metadata
 import json
 import tempfile
 from argparse import Namespace
@@ -10,10 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
 from ddpgrade.exercises.lesson12_capstone.original import make_model, one_process
 from ddpgrade.exercises.lesson12_capstone.watching import OptimizerStep, RankHistory, watch
@@ -22,6 +18,7 @@ from ddpgrade.kit.expect import expect
 from ddpgrade.kit.training import weights_of
 from ddpgrade.kit.words import brief
 from ddplab import launch
+from ddplab.data import digits
 
 EPOCHS = 3
 STEPS_IN_EPOCH = 9
@@ -100,17 +97,6 @@ class SmallJob(NamedTuple):
         args = self.args("alone")
         run = launch(watch, one_process, args, world_size=1, init=False, quiet=True)
         return FinishedRun(run.results, run.output, args.out)
-
-
-@functools.cache
-def digits() -> tuple[TensorDataset, TensorDataset]:
-    """What `ddplab.data.digits` returns, without the seconds that importing scikit-learn takes."""
-    package = importlib.metadata.distribution("scikit-learn")
-    file = package.locate_file("sklearn/datasets/data/digits.csv.gz")
-    rows = torch.from_numpy(np.loadtxt(str(file), np.int64, delimiter=","))
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    test, train = (TensorDataset(r[:, :-1] / 16, r[:, -1]) for r in rows.tensor_split([357]))
-    return train, test
 
 
 @contextmanager
