@@ -93,7 +93,8 @@ def libraries(*patterns):
 
 
 def test_the_packages_declare_just_what_they_import():
-    assert libraries("helpers/**/*.py", "autograder/**/*.py", "nbgrader_config.py") == RUNTIME
+    imported = libraries("helpers/**/*.py", "autograder/**/*.py", "nbgrader_config.py")
+    assert imported | {"scikit-learn"} == RUNTIME  # of which `ddplab.data` reads one file
 
 
 def test_the_extras_declare_just_what_tests_tools_and_benchmarks_add():

@@ -117,6 +117,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.definitions: list[Any] = []
         self.filenames: set[str] = set()
+        self._ranks_can_import = functools.cache(_ranks_can_import)  # it searches `sys.path`
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
@@ -133,7 +134,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce_definition(self, obj: Any) -> Any:
         module = sys.modules.get(obj.__module__)
-        if module and not _ranks_can_import(module):
+        if module and not self._ranks_can_import(module):
             cloudpickle.register_pickle_by_value(module)
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented:

@@ -212,7 +212,7 @@ def _judge_results(run: FinishedRun, undisturbed: FinishedRun) -> None:
     hints=[
         "Meet the other four requirements first. They are judged in seconds, with the cause of "
         "any hang, and this check starts by repeating them.",
-        "Under torchrun every rank is a fresh interpreter, and a restart runs `main` from its "
+        "Under torchrun a restart gives every rank a new process, which runs `main` from its "
         "first line with the same `args`. Only what is in `args.out` survives.",
         "Take rank, world size and address from the environment as they are, decide whether to "
         "resume from what is on disk, and leave the process group before you return.",
