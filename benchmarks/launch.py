@@ -145,6 +145,12 @@ def time_checks() -> None:
     for name, taken in times.items():
         if taken >= 1:
             report(f"  {name}", f"{taken:.1f} s")
+    for name in ("train_resumably", "cluster_main", "main_torchrun"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            again = [seconds(partial(check, name, right[name])) for _ in range(ROUNDS)]
+        median = statistics.median(again)
+        measured = f"{median:.1f} s, {max(again):.1f} s at worst"
+        report(f"{name}, with torchrun, again", measured, "4 s", median < 4)
 
 
 def pss_of_server_and_ranks() -> float:

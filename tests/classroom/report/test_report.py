@@ -5,7 +5,7 @@ import pytest
 
 from ddpgrade.classroom.gradebook.read_grades import ExerciseResult, Result
 from ddpgrade.classroom.report.page import render
-from ddpgrade.classroom.report.summary import Diagnosis, summarize
+from ddpgrade.classroom.report.summary import CommonMistake, summarize
 from tests.classroom.rosters import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, RIGHT, ddpgrade, hand_in
 
@@ -38,8 +38,8 @@ def test_only_graded_submissions_count_and_one_mistake_is_one_row():
     assert (mean.passed, mean.partly, mean.failed, mean.untouched) == (2, 1, 3, 1)
     assert mean.pass_rate == pytest.approx(1 / 3)
     assert mean.diagnoses == (
-        Diagnosis("mean", "rank N got N as float32.", 2),
-        Diagnosis("mean", "2 ranks hang.", 1),
+        CommonMistake("mean", "rank N got N as float32.", 2),
+        CommonMistake("mean", "2 ranks hang.", 1),
     )
 
 

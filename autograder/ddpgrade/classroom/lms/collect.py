@@ -11,7 +11,7 @@ from ddpgrade.classroom.lms.archive import open_archive
 from ddpgrade.classroom.lms.download import Download, match_files
 from ddpgrade.classroom.lms.exchange import read_exchange
 from ddpgrade.classroom.lms.students import StudentIndex, enrolled
-from ddpgrade.classroom.lms.submitted import Collected, Outcome, store_uploads
+from ddpgrade.classroom.lms.submitted import Collected, CollectOutcome, store_uploads
 from ddpgrade.classroom.lms.timestamps import Timestamps, read_timestamps
 
 
@@ -27,7 +27,7 @@ class Collection:
     @property
     def complete(self) -> bool:
         """Whether every file found its student, and no submission was refused."""
-        refused = any(one.outcome is Outcome.REFUSED for one in self.collected)
+        refused = any(one.outcome is CollectOutcome.REFUSED for one in self.collected)
         return not refused and not self.download.unmatched
 
 

@@ -9,7 +9,7 @@ from ddpgrade.classroom.gradebook.read_grades import Result
 from ddpgrade.classroom.lms.collect import Collection
 from ddpgrade.classroom.lms.roster import Roster
 from ddpgrade.classroom.lms.roster_import import RosterChanges
-from ddpgrade.classroom.lms.submitted import Outcome
+from ddpgrade.classroom.lms.submitted import CollectOutcome
 
 
 def roster_rows(roster: Roster) -> list[str]:
@@ -35,7 +35,9 @@ def after_collect(collection: Collection) -> Iterator[str]:
     yield from download.notes
 
     uploads = download.uploads
-    untimed = [c.student for c in collected if not c.time and c.outcome is not Outcome.REFUSED]
+    untimed = [
+        c.student for c in collected if not c.time and c.outcome is not CollectOutcome.REFUSED
+    ]
     if due and (unknown := [student for student in untimed if uploads[student].late is None]):
         yield f"With no time, these count as on time (see --times): {', '.join(unknown)}"
     marked_late = [upload for upload in uploads.values() if upload.late]

@@ -24,7 +24,7 @@ _LOG, _LOG_VERSION = "collected.json", 1
 _JUST_LATE = timedelta(seconds=1)
 
 
-class Outcome(StrEnum):
+class CollectOutcome(StrEnum):
     """What collecting did with one submission."""
 
     NEW = "new"
@@ -40,7 +40,7 @@ class Collected:
     """One student's outcome, and the time of the submission that is now in their folder."""
 
     student: str
-    outcome: Outcome
+    outcome: CollectOutcome
     detail: str = ""
     time: datetime | None = None
 
@@ -107,10 +107,10 @@ def _time(stamp: bytes) -> datetime | None:
 
 def _refuse(student: str, folder: Path, cause: str) -> Collected:
     if folder.exists() and not (folder / _REFUSAL).exists():
-        return Collected(student, Outcome.REFUSED, f"{cause}. The earlier submission stays")
+        return Collected(student, CollectOutcome.REFUSED, f"{cause}. The earlier submission stays")
     # With no folder at all, the student would be exported as missing, with a 0.
     replace_file(folder / _REFUSAL, f"Not collected: {cause}.\n".encode(errors="replace"))
-    return Collected(student, Outcome.REFUSED, cause)
+    return Collected(student, CollectOutcome.REFUSED, cause)
 
 
 def _store(
@@ -131,14 +131,14 @@ def _store(
         made_up = due and before in (due, due + _JUST_LATE)
         older = time < before if time and before and not made_up else digest in seen
         if older:
-            return Collected(student, Outcome.OLDER, "the later submission stays", before)
+            return Collected(student, CollectOutcome.OLDER, "the later submission stays", before)
 
     time = time or _time_by_flag(upload.late, due, before, same)
     if same:
         if time is None or time == before:
-            return Collected(student, Outcome.UNCHANGED, time=before)
+            return Collected(student, CollectOutcome.UNCHANGED, time=before)
         replace_file(folder / _TIMESTAMP, _stamp(time))
-        return Collected(student, Outcome.NEW_TIME, time=time)
+        return Collected(student, CollectOutcome.NEW_TIME, time=time)
 
     # Releasing feedback stops for the whole class at a submission without these two files.
     required = {_TIMESTAMP: _stamp(time) if time else b"", _SECRET: secrets.token_hex(64).encode()}
@@ -147,8 +147,8 @@ def _store(
     log = _Log(version=_LOG_VERSION, digests=[*seen, digest])
     replace_file(history / _LOG, log.model_dump_json().encode())
     if present:
-        return Collected(student, Outcome.REPLACED, f"the earlier one is in {kept}", time)
-    return Collected(student, Outcome.NEW, time=time)
+        return Collected(student, CollectOutcome.REPLACED, f"the earlier one is in {kept}", time)
+    return Collected(student, CollectOutcome.NEW, time=time)
 
 
 def _time_by_flag(

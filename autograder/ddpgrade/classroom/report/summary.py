@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e[-+]?\d+)?\b")
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class CommonMistake:
     exercise: str
     text: str
     students: int
@@ -31,7 +31,7 @@ class ExerciseSummary:
     partly: int
     failed: int
     untouched: int  # Among those who fell short.
-    diagnoses: tuple[Diagnosis, ...]  # The most common first.
+    diagnoses: tuple[CommonMistake, ...]  # The most common first.
 
     @property
     def pass_rate(self) -> float:
@@ -92,7 +92,7 @@ def _exercise(attempts: list[ExerciseResult]) -> ExerciseSummary:
     for text in sorted(attempt.diagnosis for attempt in mistakes):
         alike.setdefault(_NUMBER.sub("N", text), []).append(text)
     diagnoses = [
-        Diagnosis(attempts[0].id, texts[0] if len(set(texts)) == 1 else shape, len(texts))
+        CommonMistake(attempts[0].id, texts[0] if len(set(texts)) == 1 else shape, len(texts))
         for shape, texts in alike.items()
     ]
     return ExerciseSummary(

@@ -99,7 +99,7 @@ def pick_device(trial: Trial) -> None:
         )
 
 
-class Replica(NamedTuple):
+class WrappedModel(NamedTuple):
     """A rank's model, after its answer has wrapped it."""
 
     gpu: int | None
@@ -108,7 +108,7 @@ class Replica(NamedTuple):
     gradients: models.Tensors  # after one backward pass
 
 
-def _wrap(answer: Answer, model: nn.Module, batch: Tensor, gpus: int) -> Replica | Wrong:
+def _wrap(answer: Answer, model: nn.Module, batch: Tensor, gpus: int) -> WrappedModel | Wrong:
     rank, device = dist.get_rank(), torch.device("cpu")
     if gpus:
         device = torch.device("cuda", rank % gpus)
@@ -130,7 +130,7 @@ def _wrap(answer: Answer, model: nn.Module, batch: Tensor, gpus: int) -> Replica
         return Wrong("the wrapper doesn't hold the model that was passed in.", seen)
     state = models.snapshot(model)
     wrapper(batch).square().mean().backward()
-    return Replica(simulated_gpu(wrapper), where(wrapper), state, models.gradients(model))
+    return WrappedModel(simulated_gpu(wrapper), where(wrapper), state, models.gradients(model))
 
 
 IDS_WITHOUT_GPU = raised("device_ids and output_device arguments")
@@ -187,7 +187,7 @@ def wrap_model(trial: Trial) -> None:
             )
 
 
-def _judge_replicas(replicas: list[Replica], start: models.Tensors) -> None:
+def _judge_replicas(replicas: list[WrappedModel], start: models.Tensors) -> None:
     if name := models.first_change(start, replicas[0].state):
         raise Wrong("it changes the model's values.", f"Rank 0's {name} is not what it was.")
     for rank, replica in enumerate(replicas):

@@ -18,7 +18,7 @@ State = dict[str, torch.Tensor]
 SAVED_FROM = "cuda:0"
 
 
-class Replica(NamedTuple):
+class LoadedModel(NamedTuple):
     """What the answer returned on one rank, and where it put the tensors."""
 
     model: Any
@@ -41,7 +41,7 @@ def _destination(map_location: Any) -> Any:
     return SAVED_FROM if map_location is None else map_location
 
 
-def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> Replica:
+def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> LoadedModel:
     path = os.path.join(tempfile.gettempdir(), f"weights-{os.environ['RANK']}.pt")
     torch.save(state, path)
     gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -62,7 +62,9 @@ def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> Replica:
         by_memory.get(t.data_ptr(), "cpu") if where(t) == "cpu" else where(t) for t in tensors
     }
     wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-    return Replica(model, wrapped, where(torch.ones(1).to(device)), set(map(where, loaded)), places)
+    return LoadedModel(
+        model, wrapped, where(torch.ones(1).to(device)), set(map(where, loaded)), places
+    )
 
 
 @exercise(
@@ -92,7 +94,7 @@ def load_replica(trial: Trial) -> None:
         raise Wrong("it communicates.", seen)
 
 
-def _judge(state: State, rank: int, replica: Replica) -> None:
+def _judge(state: State, rank: int, replica: LoadedModel) -> None:
     model, given = replica.model, f"Rank {rank} was given {replica.given_device}"
     if replica.wrapped:
         raise Wrong("it wraps the model in DDP.", "Evaluation has no gradients to average.")

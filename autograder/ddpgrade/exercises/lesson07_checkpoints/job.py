@@ -80,7 +80,7 @@ class StepStart(NamedTuple):
     python_draw: float  # the next number from `random`, which stands for its state
 
 
-class RankHistory(NamedTuple):
+class LoopHistory(NamedTuple):
     """What one rank did, from a fresh start until the student's function returned."""
 
     steps: list[StepStart]
@@ -124,7 +124,7 @@ def _note(job: TrainingJob, model: Noisy, optimizer: torch.optim.SGD, inputs: Te
     return StepStart(samples, weights_of(model).tolist(), momentum.tolist(), lr, torch_state, draw)
 
 
-def train(answer: Answer, job: TrainingJob, path: Path, kill: Kill | None = None) -> RankHistory:
+def train(answer: Answer, job: TrainingJob, path: Path, kill: Kill | None = None) -> LoopHistory:
     """Start as a script would, whatever is at `path`, and hand over to the student's loop."""
     seed_by_rank(job.seed)
     model = DistributedDataParallel(Noisy())
@@ -153,15 +153,15 @@ def train(answer: Answer, job: TrainingJob, path: Path, kill: Kill | None = None
     dataset = TensorDataset(job.inputs, job.targets)
     answer(model, optimizer, scheduler, nn.CrossEntropyLoss(), dataset, args)
     saved_after = [step for step in range(1, len(files)) if files[step] != files[step - 1]]
-    return RankHistory(steps, weights_of(model), saved_after)
+    return LoopHistory(steps, weights_of(model), saved_after)
 
 
-def train_straight(answer: Answer, job: TrainingJob, path: Path) -> RankHistory:
+def train_straight(answer: Answer, job: TrainingJob, path: Path) -> LoopHistory:
     killing.let_only_rank_0_write()
     return train(answer, job, path)
 
 
-def train_as_script(answer: Answer, job: TrainingJob, path: Path, kills: list[Kill]) -> RankHistory:
+def train_as_script(answer: Answer, job: TrainingJob, path: Path, kills: list[Kill]) -> LoopHistory:
     """Under torchrun: each start meets the next of the `kills`, until none is left."""
     dist.init_process_group("gloo")
     restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -173,7 +173,7 @@ def train_as_script(answer: Answer, job: TrainingJob, path: Path, kills: list[Ki
 
 @one_thread()
 @torch.enable_grad()
-def plain_weights(job: TrainingJob, histories: list[RankHistory]) -> Tensor:
+def plain_weights(job: TrainingJob, histories: list[LoopHistory]) -> Tensor:
     """The last weights of one process that has the samples and random numbers of all the ranks.
 
     It applies SGD's momentum by hand, since a process's first optimizer costs seconds of imports.

@@ -16,7 +16,7 @@ State = dict[str, Tensor]
 _LAYER_NAMES = (("body", "head"), ("submodule", "head"), ("module", "head"), ("module",))
 
 
-class Pairing(NamedTuple):
+class PrefixCase(NamedTuple):
     """A model, and a state dict to load into it."""
 
     layers: tuple[str, ...]
@@ -50,14 +50,14 @@ def _model(layers: tuple[str, ...], width: int) -> nn.Module:
     return nn.ModuleDict({name: nn.BatchNorm1d(width) for name in layers})  # it has buffers too
 
 
-def _cases(trial: Trial, width: int) -> list[Pairing]:
+def _cases(trial: Trial, width: int) -> list[PrefixCase]:
     cases = []
     for layers, wrapped, prefixed in itertools.product(_LAYER_NAMES, (False, True), (False, True)):
         values = {
             key: (10 * trial.randn(*value.shape)).to(value.dtype)
             for key, value in _model(layers, width).state_dict().items()
         }
-        cases.append(Pairing(layers, wrapped, prefixed, values))
+        cases.append(PrefixCase(layers, wrapped, prefixed, values))
     for case in cases[:4]:
         fewer = {key: value for key, value in case.values.items() if key != "head.bias"}
         more = {**case.values, "tail.bias": trial.randn(width)}
@@ -70,7 +70,7 @@ def _cases(trial: Trial, width: int) -> list[Pairing]:
     return cases
 
 
-def _load(answer: Answer, case: Pairing, width: int, catch: bool) -> LoadResult:
+def _load(answer: Answer, case: PrefixCase, width: int, catch: bool) -> LoadResult:
     plain, state, error = _model(case.layers, width), case.state, None
     model = DistributedDataParallel(plain) if case.wrapped else plain
     parameters, prefixes = list(plain.parameters()), []
@@ -88,7 +88,7 @@ def _load(answer: Answer, case: Pairing, width: int, catch: bool) -> LoadResult:
     return LoadResult(error, loaded, list(state), kept, "" in prefixes)
 
 
-def _refusal(case: Pairing, load: LoadResult) -> str:
+def _refusal(case: PrefixCase, load: LoadResult) -> str:
     if load.loaded_a_layer:
         return "it takes a plain model with a layer called `module` for a wrapper."
     if case.layers != _LAYER_NAMES[0]:

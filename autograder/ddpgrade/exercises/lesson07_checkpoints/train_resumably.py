@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ddpgrade.exercises.lesson07_checkpoints import killing
 from ddpgrade.exercises.lesson07_checkpoints.job import (
     Kill,
-    RankHistory,
+    LoopHistory,
     StepStart,
     TrainingJob,
     learning_rate,
@@ -26,7 +26,7 @@ from ddpgrade.kit.crashes import Crash, LaunchError, hangs
 from ddpgrade.kit.expect import close, expect
 from ddplab.trace.events import DDP_ORIGINS
 
-Histories = list[RankHistory]  # by rank
+Histories = list[LoopHistory]  # by rank
 
 _TORCHRUN_WORLD_SIZE = 2  # the last stage runs at this size alone
 
@@ -165,7 +165,7 @@ def _require_plain_training(got: Histories, job: TrainingJob) -> None:
         )
 
 
-def _require_saves_on_time(rank_0: RankHistory, job: TrainingJob) -> None:
+def _require_saves_on_time(rank_0: LoopHistory, job: TrainingJob) -> None:
     """Further saves do no harm, but none that is due may be missing."""
     due = range(job.save_every, len(rank_0.steps), job.save_every)
     if missed := [step for step in due if step not in rank_0.saved_after]:
@@ -236,7 +236,7 @@ def _steps_restored(
     return saved
 
 
-def _skips_ahead(step: StepStart, straight: RankHistory, index: int, job: TrainingJob) -> bool:
+def _skips_ahead(step: StepStart, straight: LoopHistory, index: int, job: TrainingJob) -> bool:
     """Whether an epoch begins at `index`, and `step` has one of its later batches."""
     length = len(straight.steps) // job.epochs
     later = straight.steps[index + 1 : index + length]

@@ -53,7 +53,7 @@ def temporary_disks(content: bytes, node_of: list[int], stocked: list[int]) -> I
         yield disks
 
 
-class Download:
+class SlowDownload:
     """A rank's slow `download` function, which counts its calls and writes the file in halves."""
 
     def __init__(self, content: bytes) -> None:
@@ -95,7 +95,7 @@ def _fetch(answer: Answer, disks: Disks) -> tuple[int, bool]:
         LOCAL_RANK=str(disks.ranks(node).index(dist.get_rank())),
         LOCAL_WORLD_SIZE=str(len(disks.ranks(node))),
     )
-    download = Download(disks.content)
+    download = SlowDownload(disks.content)
     dist.barrier()  # so that ranks which all look for the file look at the same time
     answer(disks.path(node), download)
     return download.calls, disks.has_file(node)

@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler, TensorDataset
 
 from ddpgrade.exercises.lesson08_multi_node.downloads import (
     Disks,
-    Download,
+    SlowDownload,
     expect_no_spare_download,
     temporary_disks,
 )
@@ -33,7 +33,7 @@ IN_TORCH_LOAD = re.compile(r'serialization\.py", line \d+, in load$', re.MULTILI
 
 
 @dataclass
-class RankHistory:
+class RankActions:
     """What one rank did. In `batches`, a sample is known by its first feature."""
 
     downloads: int = 0
@@ -43,8 +43,8 @@ class RankHistory:
     still_joined: bool = False
 
 
-def _main(answer: Answer, model: nn.Module, disks: Disks) -> RankHistory:
-    history, download = RankHistory(), Download(disks.content)
+def _main(answer: Answer, model: nn.Module, disks: Disks) -> RankActions:
+    history, download = RankActions(), SlowDownload(disks.content)
     if disks.stocked:  # under its other name, so that writing either one over it shows
         os.environ["MASTER_ADDR"] = "localhost"
     master = os.environ["MASTER_ADDR"]
@@ -109,7 +109,7 @@ def cluster_main(trial: Trial) -> None:
             _judge(disks, trial.torchrun(_main, model, disks, nodes=trial.nodes).results, alone)
 
 
-def _judge(disks: Disks, ranks: list[RankHistory], alone: nn.Module) -> None:
+def _judge(disks: Disks, ranks: list[RankActions], alone: nn.Module) -> None:
     for rank, own in enumerate(ranks):
         if own.moved_master:
             raise Wrong(
@@ -131,7 +131,7 @@ def _judge(disks: Disks, ranks: list[RankHistory], alone: nn.Module) -> None:
         raise Wrong("it doesn't leave the group.", f"It still existed on {name_ranks(joined)}.")
 
 
-def _judge_samples(disks: Disks, ranks: list[RankHistory]) -> None:
+def _judge_samples(disks: Disks, ranks: list[RankActions]) -> None:
     size = GLOBAL_BATCH * len(ranks)
     uses = Counter(sample for own in ranks for batch in own.batches for sample in batch)
     expect(uses, "it doesn't train `model`.", "No rank ran a forward pass with gradients.")
@@ -147,7 +147,7 @@ def _judge_samples(disks: Disks, ranks: list[RankHistory]) -> None:
     raise Wrong("it doesn't use each sample once in each epoch.", seen)
 
 
-def _judge_weights(saved: Any, expected: dict[str, Tensor], ranks: list[RankHistory]) -> None:
+def _judge_weights(saved: Any, expected: dict[str, Tensor], ranks: list[RankActions]) -> None:
     if not isinstance(saved, dict) or saved.keys() != expected.keys():
         got = f"the keys {brief(list(saved))}" if isinstance(saved, dict) else type(saved).__name__
         raise Wrong("it must save the plain model's state dict.", f"save was given {got}.")

@@ -3,7 +3,7 @@
 import math
 
 from ddpgrade.exercises.lesson09_build_ddp.network import BACKWARD, Moment
-from ddpgrade.exercises.lesson09_build_ddp.training import Workload, WrapperLog
+from ddpgrade.exercises.lesson09_build_ddp.training import WrapperLog, WrapperWorkload
 from ddpgrade.kit import Wrong
 from ddpgrade.kit.expect import expect
 from ddpgrade.kit.words import counted
@@ -17,7 +17,7 @@ _ALLOWED = ("all_reduce", "all_reduce_coalesced", "broadcast", "barrier")
 class Traffic:
     """One rank's calls in one step. Each public method is a rule, and raises `Wrong` if broken."""
 
-    def __init__(self, workload: Workload, log: WrapperLog, rank: int, step: int) -> None:
+    def __init__(self, workload: WrapperWorkload, log: WrapperLog, rank: int, step: int) -> None:
         self.workload, self.log, self.step = workload, log, step
         self.transfers = [each for each in log.transfers if each.started.step == step]
         self.who = f"In step {step}, rank {rank}"

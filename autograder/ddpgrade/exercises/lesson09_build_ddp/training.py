@@ -90,7 +90,7 @@ class StepPlan(NamedTuple):
     after_error: bool = False  # an exception has just left a `no_sync()` block
 
 
-class Workload:
+class WrapperWorkload:
     """What the ranks train: a model each, different in every tensor, and their batches."""
 
     def __init__(self, trial: Trial, steps: Sequence[StepPlan] = (StepPlan(),) * 4) -> None:
@@ -125,7 +125,7 @@ class WrapperLog:
     calls: dict[Moment, list[Call]] = field(default_factory=lambda: defaultdict(list))
 
 
-def train(trial: Trial, workload: Workload, *args: Any) -> list[WrapperLog]:
+def train(trial: Trial, workload: WrapperWorkload, *args: Any) -> list[WrapperLog]:
     """Train with `answer(module, *args)`, and sort each rank's calls by when it made them."""
     logs = trial.run(_wrap_and_train, workload, *args, crashes=_CRASHES).results
     for log, calls in zip(logs, trial.trace, strict=True):
@@ -142,7 +142,7 @@ def train(trial: Trial, workload: Workload, *args: Any) -> list[WrapperLog]:
     return logs
 
 
-def _wrap_and_train(answer: Answer, workload: Workload, *args: Any) -> WrapperLog:
+def _wrap_and_train(answer: Answer, workload: WrapperWorkload, *args: Any) -> WrapperLog:
     loop, module = _TrainingLoop(), mine(workload.models)
     loop.mark("construction")
     wrapper = answer(module, *args)
@@ -154,7 +154,7 @@ def _wrap_and_train(answer: Answer, workload: Workload, *args: Any) -> WrapperLo
     return loop.log
 
 
-def _judge_interface(wrapper: Any, module: nn.Module, workload: Workload) -> None:
+def _judge_interface(wrapper: Any, module: nn.Module, workload: WrapperWorkload) -> None:
     seen = f"It is a {type(wrapper).__name__}."
     expect(isinstance(wrapper, nn.Module), "the wrapper must be an nn.Module.", seen)
     if getattr(wrapper, "module", None) is not module:
@@ -182,7 +182,7 @@ class _TrainingLoop:
         self.log.moments.append(self._network.moment)
         dist.barrier(self._marks)
 
-    def train(self, wrapper: Any, module: AwkwardModel, workload: Workload) -> None:
+    def train(self, wrapper: Any, module: AwkwardModel, workload: WrapperWorkload) -> None:
         self.log.start = {name: tensor.clone() for name, tensor in state_of(module).items()}
         module.first.register_forward_hook(self._watch_last_layer)
         optimizer = torch.optim.SGD(module.parameters(), lr=LEARNING_RATE)

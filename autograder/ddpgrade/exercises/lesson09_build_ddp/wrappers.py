@@ -15,8 +15,8 @@ from ddpgrade.exercises.lesson09_build_ddp.training import (
     AwkwardModel,
     Named,
     StepPlan,
-    Workload,
     WrapperLog,
+    WrapperWorkload,
     loss_of,
     state_of,
     train,
@@ -49,7 +49,7 @@ _ASYNCHRONOUS = (
 )
 def naive_ddp(trial: Trial) -> None:
     rules = [Traffic.quiet_until_finish, Traffic.sends_in_finish, Traffic.waits_before_use]
-    _judge(trial, Workload(trial), rules)
+    _judge(trial, WrapperWorkload(trial), rules)
 
 
 @exercise(
@@ -63,7 +63,7 @@ def naive_ddp(trial: Trial) -> None:
     ],
 )
 def overlap_ddp(trial: Trial) -> None:
-    _judge(trial, Workload(trial), [*_ASYNCHRONOUS, Traffic.starts_early])
+    _judge(trial, WrapperWorkload(trial), [*_ASYNCHRONOUS, Traffic.starts_early])
 
 
 @exercise(
@@ -78,7 +78,7 @@ def overlap_ddp(trial: Trial) -> None:
     ],
 )
 def bucket_ddp(trial: Trial) -> None:
-    workload = Workload(trial)
+    workload = WrapperWorkload(trial)
     sizes = workload.gradient_bytes
     # Room for several gradients, though not for the largest; and then room for them all.
     small, large = max(sizes) * 3 // 4, sum(sizes) + 4 * trial.randint(0, 9)
@@ -101,10 +101,10 @@ def no_sync_ddp(trial: Trial) -> None:
     two_blocks = StepPlan((trial.randint(2, 3), 1))
     steps = [two_blocks, StepPlan(), StepPlan((1,)), StepPlan(after_error=True)]
     rules = [Traffic.quiet_in_no_sync, Traffic.resumes_after_no_sync, *_ASYNCHRONOUS]
-    _judge(trial, Workload(trial, steps), rules)
+    _judge(trial, WrapperWorkload(trial, steps), rules)
 
 
-def _judge(trial: Trial, workload: Workload, rules: Sequence[Rule], *args: Any) -> None:
+def _judge(trial: Trial, workload: WrapperWorkload, rules: Sequence[Rule], *args: Any) -> None:
     logs, model = train(trial, workload, *args), copy.deepcopy(workload.models[0])
     for rank, log in enumerate(logs):
         _judge_start(rank, log, model)

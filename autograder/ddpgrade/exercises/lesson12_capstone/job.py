@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ddpgrade.exercises.lesson12_capstone.original import make_model, one_process
-from ddpgrade.exercises.lesson12_capstone.watching import OptimizerStep, RankHistory, watch
+from ddpgrade.exercises.lesson12_capstone.watching import OptimizerStep, ScriptHistory, watch
 from ddpgrade.kit import Trial, Wrong
 from ddpgrade.kit.expect import expect
 from ddpgrade.kit.training import weights_of
@@ -30,7 +30,7 @@ SCORES = ("train_loss", "test_loss", "accuracy")
 class FinishedRun(NamedTuple):
     """A run that came to its end: what each rank did and printed, and the folder `args.out`."""
 
-    histories: list[RankHistory]
+    histories: list[ScriptHistory]
     output: list[str]
     out: Path
 
@@ -119,7 +119,7 @@ def small_job(trial: Trial) -> Iterator[SmallJob]:
         yield SmallJob(trial, Path(scratch), data, options)
 
 
-def _require_teamwork(rank: int, history: RankHistory, collectives: int, world_size: int) -> None:
+def _require_teamwork(rank: int, history: ScriptHistory, collectives: int, world_size: int) -> None:
     expect(history.steps, "it doesn't train.", f"Rank {rank} never called `optimizer.step()`.")
     if collectives < len(history.steps) and world_size > 1:
         raise Wrong(

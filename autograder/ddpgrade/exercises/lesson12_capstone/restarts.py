@@ -23,7 +23,7 @@ from ddpgrade.exercises.lesson12_capstone.job import (
 from ddpgrade.exercises.lesson12_capstone.watching import (
     KillPoint,
     OptimizerStep,
-    RankHistory,
+    ScriptHistory,
     watch,
 )
 from ddpgrade.exercises.lesson12_capstone.weights_and_scores import judge_scores, judge_weights
@@ -135,7 +135,7 @@ class Restarts:
             raise Wrong("it stops too soon.", f"It ended after step {self._done} of {steps}.")
         _judge_results(run, self._undisturbed)
 
-    def _follow(self, rank: int, history: RankHistory) -> None:
+    def _follow(self, rank: int, history: ScriptHistory) -> None:
         if not history.steps:
             return
         expected = self._undisturbed.histories[rank].steps

@@ -56,7 +56,7 @@ class Writes:
 
 
 @dataclass
-class RankHistory:
+class ScriptHistory:
     """What one rank did, from its start until it returned or was killed."""
 
     steps: list[OptimizerStep] = field(default_factory=list)
@@ -73,11 +73,11 @@ class KillPoint(NamedTuple):
     steps: int
     note: Path
 
-    def history(self) -> RankHistory:
+    def history(self) -> ScriptHistory:
         return pickle.loads(self.note.read_bytes())
 
 
-def watch(script: Answer, args: Namespace, kill: KillPoint | None = None) -> RankHistory:
+def watch(script: Answer, args: Namespace, kill: KillPoint | None = None) -> ScriptHistory:
     watcher = _Watcher(args, kill)
     # A file with a relative path must reach neither the next start nor the student's folder.
     with contextlib.chdir(tempfile.mkdtemp(dir=args.out.parent)):
@@ -88,7 +88,7 @@ def watch(script: Answer, args: Namespace, kill: KillPoint | None = None) -> Ran
 
 class _Watcher:
     def __init__(self, args: Namespace, kill: KillPoint | None) -> None:
-        self.history = RankHistory()
+        self.history = ScriptHistory()
         # A note means that this is the restart, which is left in peace.
         mine = kill and kill.rank == int(os.environ["RANK"]) and not kill.note.exists()
         self._kill = kill if mine else None
