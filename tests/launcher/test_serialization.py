@@ -90,14 +90,17 @@ def test_what_cannot_be_returned_is_named():
         launch(lambda: (n for n in range(3)))
 
 
-def test_a_module_that_is_not_on_the_path_travels_by_value(tmp_path, monkeypatch):
-    file = tmp_path / "off_the_path.py"
+@pytest.mark.parametrize("sent", ["function", "module"])
+def test_a_module_that_is_not_on_the_path_travels_by_value(sent, tmp_path, monkeypatch):
+    name = f"{sent}_off_the_path"  # cloudpickle remembers a module by its name
+    file = tmp_path / f"{name}.py"
     file.write_text("class Box:\n    value = 3\n\ndef main():\n    return Box()\n")
-    spec = importlib.util.spec_from_file_location("off_the_path", file)
+    spec = importlib.util.spec_from_file_location(name, file)
     module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "off_the_path", module)
+    monkeypatch.setitem(sys.modules, name, module)
     spec.loader.exec_module(module)
-    assert type(launch(module.main).results[0]) is module.Box
+    fn = module.main if sent == "function" else lambda: module.main()
+    assert type(launch(fn).results[0]) is module.Box
 
 
 @pytest.mark.slow

@@ -125,6 +125,8 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, type | types.FunctionType):
             return self._reduce_definition(obj)
+        if isinstance(obj, types.ModuleType):
+            self._send_by_value_if_need_be(obj.__name__)
         torch = sys.modules.get("torch")
         if torch and type(obj) in (torch.Tensor, torch.nn.Parameter):
             return _reduce_tensor(obj)
@@ -132,10 +134,13 @@ class _Pickler(cloudpickle.Pickler):
             return functools.partial, (sys.exit,)
         return NotImplemented
 
-    def _reduce_definition(self, obj: Any) -> Any:
-        module = sys.modules.get(obj.__module__)
+    def _send_by_value_if_need_be(self, name: str) -> None:
+        module = sys.modules.get(name)
         if module and not self._ranks_can_import(module):
             cloudpickle.register_pickle_by_value(module)
+
+    def _reduce_definition(self, obj: Any) -> Any:
+        self._send_by_value_if_need_be(obj.__module__)
         reduced = super().reducer_override(obj)
         if reduced is not NotImplemented:
             self.definitions.append(obj)
