@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from ddplab.launcher import forked
+from ddplab.launcher.forked import ForkServer
 from ddplab.torchrun import START_METHOD_VARIABLE, TorchrunError, TorchrunTimeout, torchrun
 from ddplab.torchrun_function import call_under_torchrun
 
@@ -203,3 +204,17 @@ def test_an_abort_at_shutdown_does_not_fail_a_function_that_has_returned(start_m
 
     outcome = call_under_torchrun(finish, world_size=1)
     assert (outcome.results, outcome.output) == ([7], ["done"])
+
+
+def test_the_fork_server_is_left_alone_while_the_agents_run(tmp_path, monkeypatch):
+    """An interrupt that fell in a request would lose what the ranks have printed."""
+    requests, ask = [], ForkServer.ask
+
+    def noted(server, request, descriptors):
+        requests.append(request[0])
+        return ask(server, request, descriptors)
+
+    monkeypatch.setattr(ForkServer, "ask", noted)
+    with pytest.raises(TorchrunError, match="stopped after"):
+        torchrun(script(tmp_path, "import time; time.sleep(300)"), timeout=0.5, start_method="fork")
+    assert requests == ["start", "stop"]

@@ -66,17 +66,31 @@ class ForkedAgents:
         self._forked = ForkedProcesses("ddplab.torchrun.forked_agent", folder, whole_trees=True)
         self.parent = self._forked.server.process.pid
         self.processes: list[psutil.Process] = []
+        self._codes: list[int | None] = []
 
     def start(self, spec: AgentSpec, log_fds: list[int]) -> None:
         (self._folder / AgentSpec.FILE).write_bytes(pickle.dumps(spec))
         self._forked.start([[fd] for fd in log_fds])
         self.processes = [psutil.Process(pid) for pid in self._forked.pids]
+        self._codes = [None] * len(self.processes)
 
     def poll(self) -> list[int | None]:
-        return self._forked.poll()
+        # An interrupt in the middle of a request ends the fork server, which then deletes the
+        # job's output. So it is asked only for the exit code of an agent that has ended.
+        agents = zip(self.processes, self._codes, strict=True)
+        if any(code is None and _has_ended(agent) for agent, code in agents):
+            self._codes = self._forked.poll()
+        return self._codes
 
     def reap(self) -> None:
         self._forked.stop()
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def run_agents(
