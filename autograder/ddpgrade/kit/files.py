@@ -8,6 +8,8 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
+MODULE_PREFIX = "ddpgrade_file_"
+
 
 class BrokenFile(Exception):
     """The file raised an error. The text names the file, the line and the error."""
@@ -22,8 +24,8 @@ def import_file(file: Path) -> ModuleType:
 def _run(file: Path, source: bytes) -> ModuleType:
     # A rank can't import a module of this name, so `launch` sends the functions themselves. It
     # isn't imported in the usual way, which would leave a __pycache__ to be released to students.
-    digest = hashlib.sha256(bytes(file) + source).hexdigest()[:12]
-    module = sys.modules[f"ddpgrade_file_{digest}"] = ModuleType(f"ddpgrade_file_{digest}")
+    name = MODULE_PREFIX + hashlib.sha256(bytes(file) + source).hexdigest()[:12]
+    module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(file)
     linecache.checkcache(str(file))
     try:

@@ -4,11 +4,12 @@ import operator
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from ddpgrade.kit import plain_data
 from ddpgrade.kit.crashes import Explainer, killed, verdict_on
 from ddpgrade.kit.expect import expect_type
 from ddpgrade.kit.inputs import arguments_of, check_lengths
@@ -28,6 +29,16 @@ Probe = Callable[..., Any]  # runs in each rank, and gets the answer as its firs
 _PRINTED_LINES_SHOWN = 8  # of each rank
 
 
+class Launcher:
+    """Starts a trial's ranks from this process. In grading, a subclass asks the sandbox to."""
+
+    def launch(self, fn: Probe, *args: Any, **options: Any) -> Run:
+        return launch(fn, *args, **options)
+
+    def call_under_torchrun(self, fn: Probe, *args: Any, **options: Any) -> Outcome:
+        return call_under_torchrun(fn, *args, **options)
+
+
 @dataclass
 class Trial:
     """What a check gets: seeded random data, and ways to run `answer` on `world_size` ranks.
@@ -37,11 +48,12 @@ class Trial:
     fits.
     """
 
-    answer: Any
+    answer: Any  # only for the ranks: in grading, the check can't look into it
     world_size: int
     seed: int
     timeout: float  # for one launch
     deadline: float  # for the whole check, by time.monotonic
+    launcher: Launcher = field(default_factory=Launcher)
     generator: torch.Generator = field(init=False)
     last_run: Run | None = field(init=False, default=None)  # a verdict shows what it printed
 
@@ -121,6 +133,8 @@ class Trial:
         for args in cases:
             check_lengths(args, options.get("world_size", self.world_size))
         run = self.run(_probe_each, probe, cases, **options)
+        if any(type(own) is not list or len(own) != len(cases) for own in run.results):
+            raise tampered()
         return list(map(list, zip(*run.results, strict=True)))
 
     def run_until_killed(
@@ -143,7 +157,7 @@ class Trial:
         self.last_run = None
         cluster = counted(self.world_size, "rank")
         try:
-            return call_under_torchrun(
+            outcome = self.launcher.call_under_torchrun(
                 _on_rank,
                 probe,
                 self.answer,
@@ -164,6 +178,7 @@ class Trial:
         except TorchrunError as error:
             lines = str(error).splitlines()
             raise Wrong("it fails under torchrun.", *lines, cluster=cluster) from None
+        return replace(outcome, results=_decoded(outcome.results, self.world_size))
 
     @property
     def trace(self) -> list[list[Call]]:
@@ -185,17 +200,33 @@ class Trial:
         options = {"world_size": self.world_size, "timeout": timeout, "quiet": True, **options}
         check_lengths(args, options["world_size"])
         try:
-            self.last_run = launch(_on_rank, probe, self.answer, args, **options)
+            run = self.launcher.launch(_on_rank, probe, self.answer, args, **options)
         except SerializationError as error:
             raise Wrong("it can't be sent to the ranks.", str(error), kind="unusable") from None
         except LaunchError as error:
-            self.last_run = error.run
+            results = _decoded(error.run.results, options["world_size"], some_failed=True)
+            self.last_run = error.run = replace(error.run, results=results)
             raise
+        self.last_run = replace(run, results=_decoded(run.results, options["world_size"]))
         return self.last_run
 
 
-def _on_rank(probe: Probe, answer: Answer, args: Sequence[Any]) -> Any:
-    return probe(answer, *arguments_of(int(os.environ["RANK"]), args))
+def tampered() -> Wrong:
+    """The verdict on ranks that report something other than what the check's own code sends."""
+    return Wrong("its ranks don't report as the check told them to.", kind="unusable")
+
+
+def _decoded(reports: list[Any], world_size: int, some_failed: bool = False) -> list[Any]:
+    if type(reports) is not list or len(reports) != world_size:
+        raise tampered()
+    try:
+        return [None if some_failed and not own else plain_data.decode(own) for own in reports]
+    except plain_data.NotPlainData:
+        raise tampered() from None
+
+
+def _on_rank(probe: Probe, answer: Answer, args: Sequence[Any]) -> bytes:
+    return plain_data.encode(probe(answer, *arguments_of(int(os.environ["RANK"]), args)))
 
 
 def _probe_each(answer: Answer, probe: Probe, cases: Iterable[Sequence[Any]]) -> list[Any]:
