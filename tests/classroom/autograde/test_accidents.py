@@ -45,6 +45,7 @@ Path("made.txt").write_text("2")
 """
 LESSON_TEXT = MASTER.replace('\n# %% solution="double"', GIVEN + '# %% solution="double"')
 STARTER = "def double(x):\n    # YOUR CODE HERE\n    raise NotImplementedError()"
+COLAB = "from google.colab import drive\ndrive.mount('/content/drive')\n%tensorflow_version 2.x\n"
 WARN = "import sys, warnings; warnings.warn('old'); print('careful', file=sys.stderr)"
 
 
@@ -54,6 +55,11 @@ def double(body):
 
 def delete_given(cells):
     cells[:] = [cell for cell in cells if "def twice" not in "".join(cell["source"])]
+
+
+def head_given(cells):
+    given = next(cell for cell in cells if "def twice" in "".join(cell["source"]))
+    given["source"] = COLAB + "".join(given["source"])
 
 
 # Each student's edits, and words from the notes. Starting a kernel is what takes the time, so
@@ -80,6 +86,16 @@ RECOVERED = {
     "helper_below": (
         [double("return mine(x)"), add("def mine(x):\n    return factors[0] * x")],
         "passed once later cells had run",
+    ),
+    "colab": (
+        [
+            head_given,
+            update(
+                "double", source=f"%%capture\n{COLAB}double = lambda x: twice(x) * len(factors)"
+            ),
+            add("absent\ndouble = None", before="double_visible"),
+        ],
+        "line 1 of cell 3 of the notebook raises ModuleNotFoundError",
     ),
     "file_of_a_demo": ([double("return int(open('made.txt').read()) * x")], ""),
     "crash": (

@@ -12,6 +12,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_output
 
 from ddpgrade.classroom.autograde.demonstrations import plan
+from ddpgrade.classroom.autograde.failing_lines import MOST_FAILING_LINES, Rest, rest_of_cell
 from ddpgrade.classroom.autograde.kernel_client import KernelLost, SandboxedKernel
 from ddpgrade.classroom.autograde.outputs import Outputs
 from ddpgrade.classroom.autograde.parsing import definitions_only
@@ -37,6 +38,7 @@ class CodeCell:
     unchanged: bool = False  # the lesson's own as it was released, and neither answer nor test
     points: float | None = None  # only a test has them
     hidden: str = ""  # the part of a test that students don't get
+    answers: frozenset[str] = frozenset()  # names that other cells answer, see `rest_of_cell`
 
 
 @dataclass(frozen=True)
@@ -143,11 +145,12 @@ class _Execution:
     def _run_all(self, kernel: SandboxedKernel, indices: Iterable[int]) -> bool:
         return all(self._run(kernel, index) for index in indices if index not in self.skipped)
 
-    def _run(self, kernel: SandboxedKernel, index: int) -> bool:
-        """Whether the kernel is still there afterwards."""
+    def _run(self, kernel: SandboxedKernel, index: int, rests: Sequence[Rest] = ()) -> bool:
+        """Whether the kernel is still there afterwards. With `rests`, it goes on with the last."""
         cell = self.cells[index]
-        code = self.instead.get(index, cell.node.source)
-        self.errors.pop(index, None)
+        code = rests[-1].code if rests else self.instead.get(index, cell.node.source)
+        if not rests:
+            self.errors.pop(index, None)
         if not code.strip() and (cell.points is None or index in self.instead):
             return True
         room = min(self.settings.sandbox.output_kb * 1024, self.room)
@@ -161,7 +164,7 @@ class _Execution:
             return False
         self.room -= room - outputs.room
         count = reply.get("execution_count")
-        cell.node.outputs = outputs.kept
+        cell.node.outputs = (cell.node.outputs if rests else []) + outputs.kept
         cell.node.execution_count = count if type(count) is int and count >= 0 else None
 
         if reply["timed_out"]:
@@ -173,7 +176,13 @@ class _Execution:
         elif outputs.cut:
             self.notes.setdefault(index, f"the output of {cell.label} was cut short")
         if reply["status"] != "ok":
-            self.errors[index] = error_in(reply)
+            error = self.errors.setdefault(index, error_in(reply))
+            own = cell.points is None and not cell.unchanged and len(rests) < MOST_FAILING_LINES
+            if own and (rest := rest_of_cell(code, reply, cell.answers)):
+                rests = [*rests, rest]
+                failed = f"line {rests[0].line} of {cell.label} raises {error[:40]}"
+                self.notes[index] = f"{failed}, and the lines that work were run"
+                return self._run(kernel, index, rests)
         if cell.points is not None:
             verdict = self.verdicts[index] = score_test(code, cell.points, cell.hidden, reply)
             if verdict.score < cell.points and reply["status"] == "ok":

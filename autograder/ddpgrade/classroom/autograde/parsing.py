@@ -1,10 +1,13 @@
 """Reading a cell's Python without running it: its syntax tree, its names and its definitions."""
 
 import ast
+import contextlib
 import gc
 import re
 import threading
 import warnings
+
+from IPython.core.inputtransformer2 import TransformerManager
 
 from ddplab.launcher.global_names import GlobalNames, global_names
 
@@ -13,6 +16,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 _PARSING = threading.Lock()
 _FILE = "<graded cell>"
+_LONGEST_WITH_MAGICS = 100_000  # characters; IPython reads the whole cell again for each magic
 
 # The compiler's warnings about a student's code belong in the cell's output, where they appear too.
 warnings.filterwarnings("ignore", module=_FILE)
@@ -20,6 +24,24 @@ warnings.filterwarnings("ignore", module=_FILE)
 
 def parse(source: str) -> ast.Module | None:
     """The syntax tree, or None if the cell isn't plain Python."""
+    tree = _parse(source)
+    return tree if isinstance(tree, ast.Module) else None
+
+
+def syntax_error_line(source: str) -> int:
+    """The line of the first syntax error, or 0."""
+    return getattr(_parse(source), "lineno", None) or 0
+
+
+def as_python(source: str) -> str:
+    """A cell as IPython runs it: its magics are calls, and it starts at its first full line."""
+    if len(source) <= _LONGEST_WITH_MAGICS:
+        with contextlib.suppress(RuntimeError, *_NOT_PYTHON):
+            return TransformerManager().transform_cell(source)
+    return source
+
+
+def _parse(source: str) -> ast.Module | Exception:
     # Some CPythons, such as 3.11.7, raise SystemError if another thread parses while a tree is
     # being built (gh-106905). Only a garbage collection can let another thread in at that point.
     with _PARSING:
@@ -27,8 +49,8 @@ def parse(source: str) -> ast.Module | None:
         gc.disable()
         try:
             return ast.parse(source, _FILE)
-        except _NOT_PYTHON:
-            return None
+        except _NOT_PYTHON as error:
+            return error
         finally:
             if collecting:
                 gc.enable()
@@ -47,7 +69,7 @@ def names_in(statements: list[ast.stmt]) -> GlobalNames | None:
 
 def defined_names(source: str) -> frozenset[str]:
     """The functions, classes and variables that a cell defines. Imports don't count."""
-    tree = parse(source)
+    tree = parse(source) or parse(as_python(source))
     names = tree and names_in([node for node in tree.body if not isinstance(node, _IMPORTS)])
     return names.bound | names.bound_inside if names else frozenset()
 
@@ -57,7 +79,8 @@ def definitions_only(source: str) -> str:
 
     Each stays on its line, so that a traceback points to the right place.
     """
-    tree = parse(source)
+    if not (tree := parse(source)):
+        tree = parse(source := as_python(source))
     wanted: set[int] = set()
     for node in filter(_is_definition, tree.body if tree else []):
         first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])

@@ -1,6 +1,7 @@
 """Rebuild a submitted notebook from the student's code and the lesson's own tests."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from ddpgrade.classroom.autograde.submission import SubmittedCell
 from ddpgrade.classroom.course import NotGraded
 
 PART_OF = "ddpgrade_part_of"  # in the metadata of an answer's other cells
+# These magics change no result, and would hide a failing line of the cell's from the grader.
+_WRAPPER = re.compile(r"\A\s*(?=%%(time|capture)[ \t]*\n)")
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,18 @@ def recover(reference: ReferenceNotebook, written: Sequence[SubmittedCell]) -> R
     lesson = reference.notebook.cells
     notes: list[str] = []
     cells = _identify(reference, written, notes)
-    worked_on = False
+    answered = set()
     for origin, model in enumerate(lesson):
         if is_solution(model):
             _mend_answer(cells, origin, model, notes)
             parts = [cell for cell in cells if cell.origin == origin]
-            worked_on |= any(not _same(part.written.source, model.source) for part in parts)
+            if any(not _same(part.written.source, model.source) for part in parts):
+                answered.add(origin)
         elif grade_id(model):
             _mend_locked(cells, origin, model, reference, notes)
     _restore_and_order(cells, lesson, notes)
-    notebook, code_cells = _build(reference, cells)
-    return RecoveredNotebook(notebook, code_cells, notes, worked_on)
+    notebook, code_cells = _build(reference, cells, answered)
+    return RecoveredNotebook(notebook, code_cells, notes, bool(answered))
 
 
 def _same(a: str, b: str) -> bool:
@@ -177,8 +181,11 @@ def _restore_and_order(cells: list[_Cell], lesson: list[NotebookNode], notes: li
         notes.append(f"{count} of the lesson's other code cells had to be restored")
 
 
-def _build(reference: ReferenceNotebook, cells: list[_Cell]) -> tuple[NotebookNode, list[CodeCell]]:
+def _build(
+    reference: ReferenceNotebook, cells: list[_Cell], answered: set[int]
+) -> tuple[NotebookNode, list[CodeCell]]:
     lesson = reference.notebook.cells
+    answers = frozenset[str]().union(*(defined_names(lesson[each].source) for each in answered))
     last = {cell.origin: cell for cell in cells}
     built, code_cells = [], []
     for position, cell in enumerate(cells):
@@ -190,11 +197,13 @@ def _build(reference: ReferenceNotebook, cells: list[_Cell]) -> tuple[NotebookNo
         elif kind != "code":
             # Formgrader renders this in the instructor's browser.
             source = source.replace("<", "&lt;")
+        else:
+            source = _WRAPPER.sub("# ", source)
         new = (new_code_cell if kind == "code" else new_markdown_cell)(source, id=f"c{position}")
         built.append(new)
 
         label = f"cell {cell.number} of the notebook" if cell.number else "a restored cell"
-        code_cell = CodeCell(new, label, unchanged=unchanged)
+        code_cell = CodeCell(new, label, unchanged=unchanged, answers=answers)
         if model is not None and (name := grade_id(model)):
             own = last[cell.origin] is cell
             new.metadata.update(copy.deepcopy(model.metadata) if own else {PART_OF: name})
