@@ -6,7 +6,7 @@ A score depends on both, through `late_mark` and `uncollected_work`.
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ddpgrade.classroom.course import Course
 from ddpgrade.classroom.lms.history import LOG, Log, history_of
@@ -27,16 +27,16 @@ class LeftOut(BaseModel):
     """Files that went to no student, or perhaps not to all whose work they are."""
 
     not_from: set[str]  # The students whose work they can't be.
-    digests: set[str] = set()  # By which they are known under another name.
+    digests: set[str] = Field(default_factory=set)  # By which they are known under another name.
 
 
 class Doubts(Stored):
     """doubts.json: what is uncertain about one lesson's submissions."""
 
-    marks: dict[str, Mark] = {}  # By student.
-    left_out: dict[str, LeftOut] = {}  # By sender.
-    ignored: set[str] = set()  # The senders who are no students, says the instructor.
-    interrupted: set[str] = set()  # The students that a killed collect may not have reached.
+    marks: dict[str, Mark] = Field(default_factory=dict)  # By student.
+    left_out: dict[str, LeftOut] = Field(default_factory=dict)  # By sender.
+    ignored: set[str] = Field(default_factory=set)  # Senders who are no students.
+    interrupted: set[str] = Field(default_factory=set)  # Those a killed collect may have missed.
 
 
 def doubts_file(course: Course, lesson: str) -> Path:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from ddpgrade.classroom.lms.stored import Stored
 
@@ -22,7 +22,7 @@ class Log(Stored):
     """collected.json: the submissions of one student, in the order of collecting."""
 
     version: int = 2
-    submissions: list[Seen] = []
+    submissions: list[Seen] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
