@@ -34,6 +34,7 @@ dependencies:
   - rich>=13
   - scikit-learn>=1.5
   - sqlalchemy>=1.4
+  - tomlkit>=0.13
   - traitlets>=5.4
   - typer>=0.15
   - pip

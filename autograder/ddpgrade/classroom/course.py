@@ -2,16 +2,23 @@
 
 import copy
 import os
+import sys
 from dataclasses import dataclass
+from datetime import UTC, tzinfo
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jupyter_core.paths import jupyter_config_path
 from nbgrader.api import Gradebook
 from nbgrader.coursedir import CourseDirectory
 from traitlets.config import Config, PyFileConfigLoader
 
+if TYPE_CHECKING:
+    from ddpgrade.classroom.term.settings import Term
+
 CONFIG_FILE = "nbgrader_config.py"
+TERM_FILE = "term.toml"
 _WILDCARDS = frozenset("*?[")
 _NOT_IN_FILE_NAMES = '/\\:"<>|' if os.name == "nt" else "/"
 _MAX_FILE_NAME_BYTES = 255
@@ -61,6 +68,10 @@ class Course:
         if _WILDCARDS & set(str(root)):
             raise CourseError(f"nbgrader reads * ? and [ in a path as wildcards. Move {root}.")
 
+        # As for `nbgrader`, the settings may name a module in this folder, such as a late rule.
+        if str(root) not in sys.path:
+            sys.path.append(str(root))
+
         # Read the files that `nbgrader` reads, so that both use one gradebook.
         config = Config()
         for folder in [*reversed(jupyter_config_path()), str(root)]:
@@ -78,6 +89,25 @@ class Course:
         """nbgrader's folder names and gradebook address. It is shared, so don't change it."""
         return self.directory()
 
+    @property
+    def term(self) -> "Term":
+        """The settings in term.toml as it is now, or the defaults if there is no such file."""
+        from ddpgrade.classroom.term.settings_file import read_term
+
+        return read_term(self.root, self.all_lessons())
+
+    @property
+    def stamp_zone(self) -> tzinfo:
+        """The zone to read a timestamp.txt with: the exchange's, or else the term's, or UTC."""
+        from ddpgrade.classroom.term.times import BadTime, parse_zone
+
+        name = self.config.ExchangeSubmit.get("timezone", self.config.Exchange.get("timezone"))
+        try:
+            zone = parse_zone(name or "UTC")
+        except BadTime as error:
+            raise CourseError(f"c.Exchange.timezone is {name!r}, which {error}") from None
+        return (self.term.zone or UTC) if zone is UTC else zone
+
     def directory(self, **settings: str) -> CourseDirectory:
         """A fresh `CourseDirectory`, since nbgrader's converters change the one they are given."""
         return CourseDirectory(config=copy.deepcopy(self.config), **settings)
@@ -94,12 +124,19 @@ class Course:
         return self.folder("source", lesson) / f"{lesson}.ipynb"
 
     def lessons(self) -> list[str]:
+        """The lessons that are taught this term."""
+        return list(filter(self.term.taught, self.all_lessons()))
+
+    def all_lessons(self) -> list[str]:
+        """The lessons that have a master, taught or not."""
         source = self.folder("source")
         return sorted({notebook.parent.name for notebook in source.glob("[!.]*/*.ipynb")})
 
     def require(self, lesson: str) -> str:
         """The name of a lesson that must exist, given as `NAME` or as `source/NAME/`."""
         name, known = Path(lesson).name, self.lessons()
+        if name not in known and name in self.all_lessons():
+            raise CourseError(f"{name} isn't taught this term. Add it to `taught` in {TERM_FILE}.")
         if name not in known:
             raise CourseError(
                 f"There is no lesson {lesson!r} in {self.folder('source')}. "
