@@ -6,7 +6,7 @@ PYTHON ?= python3
 TORCH_INDEX ?=
 # The folder that `make lab` copies the lessons to.
 DIR ?= ddp-course
-# The lesson for `make test-lesson`, and for `make refresh`, which does them all if it is empty.
+# The lesson for `make test-lesson`, `make mutants` and `make refresh`. The last two default to all.
 LESSON ?=
 
 BIN := .venv/bin
@@ -16,7 +16,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint con
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
   --no-loadscope-reorder
 
-.PHONY: help lab test test-lesson validate test-all lint bench refresh
+.PHONY: help lab test test-lesson validate test-all mutants lint bench refresh
 
 help:
 	@echo "make lab           open the course in JupyterLab"
@@ -24,6 +24,7 @@ help:
 	@echo "make test-lesson   test one lesson's master, answers and questions (LESSON=name)"
 	@echo "make validate      test every lesson's master, answers and questions"
 	@echo "make test-all      run every test"
+	@echo "make mutants       test the checks with faulty solutions (LESSON=name for one)"
 	@echo "make lint          run ruff and mypy"
 	@echo "make bench         time launching, recording and grading"
 	@echo "make refresh       rerun the masters and regenerate notebooks/ (LESSON=name for one)"
@@ -45,6 +46,9 @@ validate: .venv/dev.stamp
 
 test-all: .venv/dev.stamp
 	$(PYTEST)
+
+mutants: .venv/dev.stamp
+	$(BIN)/python tools/mutants.py $(LESSON)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

@@ -88,6 +88,7 @@ def libraries(*patterns):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 found.add(node.module.partition(".")[0])
     ours = {path.stem for path in [*REPOSITORY.iterdir(), *REPOSITORY.glob("benchmarks/*.py")]}
+    ours.add("mutation")  # tools/mutants.py imports it from its own folder
     found -= {*sys.stdlib_module_names, *MODULES, *ours}
     return {canonicalize_name(DISTRIBUTIONS.get(name, name)) for name in found}
 

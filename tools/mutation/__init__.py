@@ -1,0 +1,1 @@
+"""The parts of tools/mutants.py, which tests the checks with faulty copies of the solutions."""
