@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zipfile
 
 import pytest
 
@@ -125,6 +126,12 @@ def graded(tmp_path_factory):
     work.with_stem(f"{LESSON} (1)").write_text(work.read_text().replace('"python3"', '"my-env"'))
     hand_in(course, "renamed", {})
 
+    work = edit(hand_in(course, "zipped", RIGHT), double("return x * int(open('n.txt').read())"))
+    with zipfile.ZipFile(work.with_name("work.zip"), "w") as archive:
+        archive.write(work, f"work/{work.name}")
+        archive.writestr("work/n.txt", "2")
+    hand_in(course, "zipped", {})
+
     files = {student: hand_in(course, student, RIGHT) for student in NOT_GRADED}
     files["a_corrupt"].write_text("{")
     files["a_link"].unlink()
@@ -153,6 +160,10 @@ def test_the_work_is_found_under_another_name_and_kernel(graded):
     for text in (done.stdout, feedback(course, "renamed")):
         assert f"{LESSON} (1).ipynb was graded in place of" in text
         assert "my-env" in text
+
+
+def test_the_work_is_found_in_a_zip_and_runs_beside_its_files(graded):
+    assert graded[2]["zipped"].score == 6.5
 
 
 def test_a_huge_line_is_not_kept(graded):

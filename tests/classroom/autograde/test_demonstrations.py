@@ -208,3 +208,18 @@ def test_scores_are_those_of_running_every_cell(tmp_path, options):
     assert printed(course, "ordinary").count("shown") == len(options)
     assert printed(course, "ordinary").count("the end") == len(options)
     assert "the end" in printed(course, "disguised")
+
+
+@pytest.mark.slow
+def test_every_cell_grades_again_once_and_holds_for_a_plain_grading(tmp_path):
+    course = ready_course(tmp_path / "course", MASTER + '\n# %%\nprint("the end")\n')
+    hand_in(course, "ada", RIGHT)
+    notebook = course / "autograded" / "ada" / LESSON / f"{LESSON}.ipynb"
+    ddpgrade(course, "grade", LESSON)
+    assert "the end" not in printed(course, "ada")
+    ddpgrade(course, "grade", LESSON, "--every-cell")
+    assert "the end" in printed(course, "ada")
+    written = notebook.stat().st_mtime_ns
+    for options in (["--every-cell"], []):
+        ddpgrade(course, "grade", LESSON, *options)
+        assert notebook.stat().st_mtime_ns == written

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,19 +14,15 @@ from nbgrader.preprocessors import Execute
 
 from ddpgrade.checking import CHECKS_FILE
 from ddpgrade.classroom.autograde.execute import RunSettings, execute
-from ddpgrade.classroom.autograde.recover import RecoveredNotebook, recover
+from ddpgrade.classroom.autograde.find_notebook import choose, unpack
 from ddpgrade.classroom.autograde.reference import ReferenceNotebook, load_references
-from ddpgrade.classroom.autograde.sandbox import MB, PACKAGES, Sandbox
-from ddpgrade.classroom.autograde.submission import (
-    DamagedNotebook,
-    digest,
-    files_in,
-    handed_in,
-    printable,
-    read_cells,
-)
+from ddpgrade.classroom.autograde.sandbox import PACKAGES, Sandbox
+from ddpgrade.classroom.autograde.submission import digest, files_in, handed_in, printable
 from ddpgrade.classroom.course import Course, NotGraded, unusable_id
 from ddpgrade.classroom.gradebook.grading_record import KEY, GradingRecord, read_json, record_in
+
+# Ends the digest of a grading that left out no cell, which also holds for one that may.
+_EVERY_CELL = "+every-cell"
 
 
 @dataclass(frozen=True)
@@ -61,8 +58,9 @@ class Autograder:
         for reference in self.references:
             stored = read_json(folder / f"{reference.name}.ipynb")
             record = record_in(stored)
-            now = (submission, reference.digest, self.environment)
-            if not record or (record.submission, record.tests, record.setting) != now:
+            if not record or (record.submission, record.tests) != (submission, reference.digest):
+                return None
+            if record.setting not in (self.environment, self.environment + _EVERY_CELL):
                 return None
             notebooks[reference.name] = nbformat.v4.to_notebook_json(stored)
         return notebooks
@@ -72,65 +70,18 @@ class Autograder:
         if problem := unusable_id(student):
             raise NotGraded(f"the id {problem}: rename the student's folder")
         files = handed_in(self.course, self.lesson, student)
-        limit = self.settings.sandbox.disk_mb
-        if sum(path.stat().st_size for path in files.values()) > limit * MB // 2:
-            raise NotGraded(f"its files take more than half of {limit} MB (c.Sandbox.disk_mb)")
-        submission = digest(files)
-        chosen, recovered = self._choose(files, reference)
-        beside = {
-            name.relative_to(chosen.parent): path
-            for name, path in files.items()
-            if name.is_relative_to(chosen.parent) and not is_notebook(name)
-        }
-        verdicts, notes = execute(recovered.code_cells, beside | self.supplied, self.settings)
+        taken = [f"{other.name}.ipynb" for other in self.references if other is not reference]
+        with tempfile.TemporaryDirectory(prefix="ddpgrade-") as folder:
+            limit, ignore = self.settings.sandbox.disk_mb, self.course.layout.ignore
+            unpacked = unpack(files, Path(folder), limit, ignore)
+            submission = digest(files)
+            chosen, recovered = choose(unpacked, reference, taken)
+            beside = unpacked.beside(chosen) | self.supplied
+            verdicts, notes = execute(recovered.code_cells, beside, self.settings)
         notes = [printable(note) for note in recovered.notes + notes]
         record = GradingRecord(submission, reference.digest, self.environment, notes, verdicts)
         recovered.notebook.metadata[KEY] = record.stored()
         return recovered.notebook
-
-    def _choose(
-        self, files: dict[Path, Path], reference: ReferenceNotebook
-    ) -> tuple[Path, RecoveredNotebook]:
-        """The notebook of the right name, unless the work is plainly in another."""
-        expected = Path(f"{reference.name}.ipynb")
-        taken = {Path(f"{other.name}.ipynb") for other in self.references} - {expected}
-        usable: dict[Path, RecoveredNotebook] = {}
-        problems: dict[Path, str] = {}
-        damaged = []
-        for name in filter(is_notebook, files.keys() - taken):
-            try:
-                cells, kernel = read_cells(files[name])
-            except NotGraded as problem:
-                problems[name] = str(problem)
-                if isinstance(problem, DamagedNotebook):
-                    damaged.append(name)
-                continue
-            try:
-                usable[name] = recover(reference, cells)
-            except NotGraded as problem:
-                problems[name] = f"{name}: {problem}"
-                continue
-            if kernel not in (None, reference.notebook.metadata.get("kernelspec", {}).get("name")):
-                usable[name].notes.append(f"it asked for the kernel {kernel!r}, and ran in ours")
-        if not usable:
-            listing = ", ".join(map(str, list(files)[:10])) or "none"
-            absent = f"there is no notebook among the files (links aren't followed): {listing}"
-            raise NotGraded(problems[min(problems)] if problems else absent)
-
-        worked = sorted(name for name in usable if usable[name].worked_on)
-        if damaged and not worked:  # the work may well be in the file that can't be read
-            raise NotGraded(problems[min(damaged)])
-        candidates = worked or sorted(usable)
-        chosen = expected if expected in candidates else candidates[0]
-        rivals = [name for name in worked if usable[name].notebook != usable[chosen].notebook]
-        notes, others = usable[chosen].notes, ", ".join(map(str, rivals))
-        if rivals and chosen != expected:
-            raise NotGraded(f"there are different answers in {chosen}, {others}: keep one")
-        if rivals:
-            notes.append(f"{expected} was graded, but there are other answers in {others}")
-        if chosen != expected:
-            notes.insert(0, f"{chosen} was graded in place of {expected}")
-        return chosen, usable[chosen]
 
 
 def run_settings(course: Course, *, every_cell: bool) -> RunSettings:
@@ -139,10 +90,6 @@ def run_settings(course: Course, *, every_cell: bool) -> RunSettings:
     seconds = Execute(config=course.config).timeout
     limit = seconds if seconds and seconds > 0 else None
     return RunSettings(sandbox, limit, _private(course), every_cell)
-
-
-def is_notebook(name: Path) -> bool:
-    return ".ipynb" in name.name.lower()  # a browser may save it as NAME.ipynb.json
 
 
 def _private(course: Course) -> list[Path]:
@@ -172,4 +119,5 @@ def _environment(
     limits = {name: getattr(settings.sandbox, name) for name in Sandbox.class_traits(config=True)}
     versions = [sys.version, importlib.metadata.version("torch")]
     parts = [digest(code), digest(supplied), cells, limits, settings.cell_seconds, versions]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    total = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return total + _EVERY_CELL * settings.every_cell

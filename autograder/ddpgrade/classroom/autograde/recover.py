@@ -28,6 +28,7 @@ class RecoveredNotebook:
     code_cells: list[CodeCell]
     notes: list[str]
     worked_on: bool  # some answer differs from its starter
+    has_lessons_text: bool  # it has half of the lesson's other cells, word for word
 
 
 @dataclass(eq=False)
@@ -52,7 +53,10 @@ def recover(reference: ReferenceNotebook, written: Sequence[SubmittedCell]) -> R
             _mend_locked(cells, origin, model, reference, notes)
     _restore_and_order(cells, lesson, notes)
     notebook, code_cells = _build(reference, cells, answered)
-    return RecoveredNotebook(notebook, code_cells, notes, bool(answered))
+    texts = {each.source.strip() for each in written}
+    given = [reference.public(model.source) for model in lesson if not is_solution(model)]
+    alike = 2 * sum(text.strip() in texts for text in given) >= len(given)
+    return RecoveredNotebook(notebook, code_cells, notes, bool(answered), alike)
 
 
 def _same(a: str, b: str) -> bool:

@@ -16,6 +16,7 @@ from ddpgrade.classroom.course import Course, NotGraded
 # nbgrader's exchange adds these, and needs them beside the feedback to return it.
 RECEIPTS = ("timestamp.txt", "submission_secret.txt")
 _LONGEST_RECEIPT = 4096
+ABOVE = Path("..")  # submitted/STUDENT/, as seen from a lesson's folder in it
 
 
 class DamagedNotebook(NotGraded):
@@ -57,9 +58,37 @@ def files_in(course: Course, folder: Path) -> dict[Path, Path]:
 
 
 def handed_in(course: Course, lesson: str, student: str) -> dict[Path, Path]:
-    """A student's own files, by relative path."""
+    """A student's own files, by relative path. Notebooks and zips one folder up are among them."""
     files = files_in(course, course.folder("submitted", lesson, student))
-    return {name: path for name, path in files.items() if str(name) not in RECEIPTS}
+    own = {name: path for name, path in files.items() if str(name) not in RECEIPTS}
+    return own | {ABOVE / path.name: path for path in _misplaced(course, lesson, student)}
+
+
+def _misplaced(course: Course, lesson: str, student: str) -> list[Path]:
+    """The notebooks and zips in submitted/STUDENT/, but for those named after another lesson."""
+    above = course.folder("submitted", student=student)
+    # In a layout of the instructor's own, the folder above may be the whole class's.
+    if course.folder("submitted", lesson, student).parent != above or above.is_symlink():
+        return []
+
+    def may_be_this_lessons(name: str) -> bool:
+        named = [each for each in course.lessons() if each in name]
+        return not named or lesson in named
+
+    return [
+        path
+        for path in sorted(above.glob("[!.]*"))
+        if (is_notebook(path) or is_zip(path)) and path.is_file() and not path.is_symlink()
+        if may_be_this_lessons(path.name)
+    ]
+
+
+def is_notebook(name: Path) -> bool:
+    return ".ipynb" in name.name.lower() and not is_zip(name)  # it may be saved as NAME.ipynb.json
+
+
+def is_zip(name: Path) -> bool:
+    return name.suffix.lower() == ".zip"
 
 
 def digest(files: dict[Path, Path]) -> str:
@@ -101,10 +130,10 @@ def read_cells(file: Path) -> tuple[list[SubmittedCell], str | None]:
     try:
         notebook = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise DamagedNotebook(f"{file.name} is damaged: it is not valid JSON ({error})") from None
+        raise DamagedNotebook(f"it is damaged, and not valid JSON ({error})") from None
     cells = _at(notebook, "cells")
     if not isinstance(cells, list):
-        raise NotGraded(f"{file.name} is not a notebook: it has no cells")
+        raise NotGraded("it is not a notebook, as it has no cells")
     written = [
         SubmittedCell(
             _text(cell, "cell_type") or "code",

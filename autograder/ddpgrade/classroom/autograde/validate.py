@@ -5,11 +5,11 @@ from pathlib import Path
 import nbformat
 from nbformat import NotebookNode
 
-from ddpgrade.classroom.autograde.autograder import is_notebook, run_settings
+from ddpgrade.classroom.autograde.autograder import run_settings
 from ddpgrade.classroom.autograde.execute import CodeCell, execute
 from ddpgrade.classroom.autograde.reference import is_test
 from ddpgrade.classroom.autograde.scoring import Verdict
-from ddpgrade.classroom.autograde.submission import files_in, printable
+from ddpgrade.classroom.autograde.submission import files_in, is_notebook, printable
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
 
 
