@@ -19,6 +19,10 @@ Encoding = Annotated[str | None, typer.Option(help="The CSV's, if not Unicode or
 NoSandbox = Annotated[
     bool, typer.Option("--no-sandbox", help="Run students' code with all your rights.")
 ]
+SeparateUser = Annotated[
+    bool,
+    typer.Option("--separate-user", help="As root: isolate by user id, without bubblewrap."),
+]
 
 
 class ExportFormat(StrEnum):
@@ -61,6 +65,7 @@ def grade(
         bool, typer.Option("--every-cell", help="Also run cells that no score depends on.")
     ] = False,
     no_sandbox: NoSandbox = False,
+    separate_user: SeparateUser = False,
 ) -> None:
     """Grade submitted/STUDENT/LESSON/ and write feedback. Exits 1 if anyone needs attention."""
     from ddpgrade.classroom.autograde.grade import grade, students_to_grade
@@ -69,7 +74,7 @@ def grade(
     with _current_course() as course:
         name = course.require(lesson)
         students = students_to_grade(course, name, student or ())
-        _choose_isolation(course, no_sandbox)
+        _choose_isolation(course, no_sandbox, separate_user)
         outcomes = grade(course, name, students, jobs=jobs, force=force, every_cell=every_cell)
         with closing(outcomes):
             all_graded = follow(outcomes, len(students), course.folder("feedback"))
@@ -81,12 +86,13 @@ def grade(
 def validate(
     notebook: Annotated[Path, typer.Argument(help="A master, or a student's notebook.")],
     no_sandbox: NoSandbox = False,
+    separate_user: SeparateUser = False,
 ) -> None:
     """Run a notebook's own tests as grading would, saving nothing. Exits 1 unless all pass."""
     from ddpgrade.classroom.autograde.validate import validate
 
     with _current_course() as course:
-        _choose_isolation(course, no_sandbox)
+        _choose_isolation(course, no_sandbox, separate_user)
         failures, count = validate(course, notebook)
     print(*failures, f"{count - len(failures)} of {count} tests passed.", sep="\n")
     if failures:
@@ -97,13 +103,14 @@ def validate(
 def verify(
     lesson: Annotated[str | None, typer.Argument(help="All lessons if left out.")] = None,
     no_sandbox: NoSandbox = False,
+    separate_user: SeparateUser = False,
 ) -> None:
     """Prove a lesson's checks on its master, its starters and its listed answers."""
     from ddpgrade.classroom.release.verify import verify
 
     proven = True
     with _current_course() as course:
-        _choose_isolation(course, no_sandbox)
+        _choose_isolation(course, no_sandbox, separate_user)
         for name in course.select([lesson] if lesson else []):
             for proof in verify(course, name):
                 print(f"{name}: {proof}", flush=True)
@@ -234,12 +241,16 @@ def _current_course() -> Iterator["Course"]:
         raise typer.Exit(1) from error
 
 
-def _choose_isolation(course: "Course", no_sandbox: bool) -> None:
-    """Apply --no-sandbox, and warn if the sandbox is off for any reason."""
-    if no_sandbox:
-        course.config.Sandbox.enabled = False
-    if not course.config.Sandbox.get("enabled", True):
-        typer.echo("Not isolated: students' code can read and change all that you can.", err=True)
+def _choose_isolation(course: "Course", no_sandbox: bool, separate_user: bool) -> None:
+    """Apply the two options, and say what is left open if the isolation isn't bubblewrap's."""
+    from ddpgrade.classroom.autograde.sandbox import Sandbox
+
+    if no_sandbox and separate_user:
+        raise typer.BadParameter("Give only one of --no-sandbox and --separate-user.")
+    if no_sandbox or separate_user:
+        course.config.Sandbox.update(enabled=separate_user, separate_user=separate_user)
+    if warning := Sandbox(config=course.config).warning():
+        typer.echo(warning, err=True)
 
 
 def _echo(lines: Iterable[str], *, err: bool = False) -> None:

@@ -8,8 +8,9 @@ import threading
 
 import pytest
 
-from ddpgrade.classroom.autograde import kernel_client, sandbox
+from ddpgrade.classroom.autograde import bubblewrap, kernel_client, sandbox
 from ddpgrade.classroom.autograde.outputs import Outputs
+from tests.classroom.autograde.needs import needs_bubblewrap
 from tests.classroom.mishaps import add, edit, printed, results
 from tests.classroom.tiny_course import (
     LESSON,
@@ -20,10 +21,6 @@ from tests.classroom.tiny_course import (
     hand_in,
     ready_course,
     snapshot,
-)
-
-needs_bubblewrap = pytest.mark.skipif(
-    bool(sandbox.unavailable()), reason=f"needs bubblewrap: {sandbox.unavailable()}"
 )
 
 LOOK_AROUND = """\
@@ -130,10 +127,11 @@ def test_without_bubblewrap_nothing_is_run_unless_asked(tmp_path, monkeypatch):
     course = ready_course(tmp_path / "course")
     configure(course, "c.Sandbox.enabled = True")
     hand_in(course, "ada", RIGHT)
-    monkeypatch.setattr(sandbox.shutil, "which", lambda name: None)
+    monkeypatch.setattr(bubblewrap, "program", lambda: None)
     done = ddpgrade(course, "grade", LESSON)
     assert done.exit_code == 1
     assert "bwrap is not on PATH" in done.stderr and "--no-sandbox" in done.stderr
+    assert "--separate-user" in done.stderr
     assert not (course / "autograded").exists()
 
 

@@ -87,6 +87,10 @@ class Autograder:
 def run_settings(course: Course, *, every_cell: bool) -> RunSettings:
     sandbox = Sandbox(config=course.config)
     sandbox.require()
+    if sandbox.enabled and sandbox.separate_user:
+        # Made later, they would be open to the submissions that are running then.
+        for step in ("autograded", "feedback"):
+            course.folder(step).mkdir(mode=0o700, parents=True, exist_ok=True)
     seconds = Execute(config=course.config).timeout
     limit = seconds if seconds and seconds > 0 else None
     return RunSettings(sandbox, limit, _private(course), every_cell)

@@ -1,10 +1,8 @@
-"""The sandbox of a submission's kernel: its limits, and what bubblewrap lets it see."""
+"""The sandbox of a submission's kernel: its limits, and what it may see."""
 
-import functools
+import contextlib
 import os
-import shutil
 import site
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -15,6 +13,13 @@ from traitlets.config import Configurable
 
 import ddpgrade
 import ddplab
+from ddpgrade.classroom.autograde.bubblewrap import NAMESPACES, program, unavailable
+from ddpgrade.classroom.autograde.separate_user import (
+    SeparateUser,
+    can_have_own_network,
+    can_switch_user,
+    separate_user,
+)
 from ddpgrade.classroom.course import CourseError
 
 MB = 1024 * 1024
@@ -26,16 +31,22 @@ _SYSTEM = [
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys/devices/system/cpu"),
     *("/etc/alternatives", "/etc/fonts", "/etc/ld.so.cache", "/etc/localtime"),
 ]
-_NAMESPACES = [
-    *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--hostname", "localhost"),
-    *("--die-with-parent", "--new-session"),
-]
+_OFFER_TO_ROOT = (
+    "Or, as you are root, run each submission as a separate unprivileged user: pass "
+    "--separate-user to ddpgrade, or set c.Sandbox.separate_user = True in nbgrader_config.py."
+)
+_OFFER_TO_OTHERS = "Or grade as root with --separate-user, which needs no bubblewrap."
+_LAST_RESORT = (
+    "--no-sandbox, or c.Sandbox.enabled = False, runs students' code with all your rights. "
+    "docs/isolation.md compares the three."
+)
 
 
 class Sandbox(Configurable):
     """The limits on a submission. nbgrader_config.py sets them: `c.Sandbox.memory_mb = 8192`."""
 
     enabled = Bool(True, help="Without it, submissions run with all your rights.").tag(config=True)
+    separate_user = Bool(False, help="For root, in place of bubblewrap.").tag(config=True)
     seconds = Integer(1800, min=1, help="For the whole notebook.").tag(config=True)
     memory_mb = Integer(4096, min=1, help="For the kernel and its ranks together.").tag(config=True)
     processes = Integer(128, min=1, help="At one time.").tag(config=True)
@@ -44,19 +55,44 @@ class Sandbox(Configurable):
     )
     output_kb = Integer(256, min=1, help="Kept of one cell's output.").tag(config=True)
 
+    @property
+    def uses_bubblewrap(self) -> bool:
+        return self.enabled and not self.separate_user
+
     def require(self) -> None:
-        if self.enabled and (problem := unavailable()):
-            raise CourseError(
-                f"Submissions can't be isolated: {problem}. Install bubblewrap 0.7 or newer (apt "
-                "or conda-forge). To run students' code with all your rights instead, pass "
-                "--no-sandbox to ddpgrade, or set c.Sandbox.enabled = False in nbgrader_config.py."
-            )
+        """Raise unless this machine can isolate submissions in the way that was chosen."""
+        if self.uses_bubblewrap and (problem := unavailable()):
+            offer = _OFFER_TO_ROOT if can_switch_user() else _OFFER_TO_OTHERS
+            raise CourseError(f"Submissions can't be isolated: {problem}\n{offer}\n{_LAST_RESORT}")
+        if self.enabled and self.separate_user:
+            if not can_switch_user():
+                raise CourseError("Only root, on Linux, can run submissions as separate users.")
+            with separate_user() as user:
+                user.require_python(_python(), self.environment(Path("/nonexistent")))
+
+    def warning(self) -> str | None:
+        """What the instructor should know is left open."""
+        if not self.enabled:
+            return "Not isolated: students' code can read and change all that you can."
+        if self.separate_user and can_switch_user() and not can_have_own_network():
+            return "Students' code can use the network: this machine allows no network namespace."
+        return None
+
+    @contextlib.contextmanager
+    def user(self, private: Sequence[Path]) -> Iterator[SeparateUser | None]:
+        """The user for one run, if there is to be one. It is shown to reach nothing `private`."""
+        if not (self.enabled and self.separate_user):
+            yield None
+            return
+        with separate_user() as user:
+            user.require_closed(private, _python())
+            yield user
 
     def wrap(self, command: Sequence[str], inbox: Path, private: Sequence[Path]) -> list[str]:
         """`command`, able to see `inbox`, the system and Python, and nothing under `private`."""
         size = ["--size", str(self.disk_mb * MB)]
         return [
-            *(shutil.which("bwrap") or "bwrap", *_NAMESPACES),
+            *(program() or "bwrap", *NAMESPACES),
             *("--proc", "/proc", "--dev", "/dev"),
             *(*size, "--tmpfs", "/dev/shm", *size, "--tmpfs", "/tmp"),
             *("--dir", "/tmp/scratch", "--symlink", "/tmp/scratch", str(SCRATCH)),
@@ -77,6 +113,7 @@ class Sandbox(Configurable):
             "PYTHONPATH": os.pathsep.join(str(home) for home in homes if home not in installed),
             "HOME": str(temp),
             "TMPDIR": str(temp),
+            "USER": "student",  # torch asks for it
             "LANG": "C.UTF-8",
             "NBGRADER_EXECUTION": "autograde",
             # The same answer must earn the same score on every run.
@@ -86,28 +123,19 @@ class Sandbox(Configurable):
         }
 
 
-def unavailable() -> str | None:
-    """Why bubblewrap can't be used here, if it can't."""
-    program = shutil.which("bwrap")
-    return _try(program) if program else "bwrap is not on PATH"
-
-
-@functools.cache
-def _try(program: str) -> str | None:
-    mounts = ["--ro-bind", "/", "/", "--proc", "/proc", "--size", str(MB), "--tmpfs", "/dev/shm"]
-    command = [program, *_NAMESPACES, *mounts, "--", sys.executable, "-S", "-c", ""]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return f"bwrap fails here ({done.stderr.strip()})" if done.returncode else None
-
-
 def _sites() -> list[Path]:
     """Where packages are installed, which may be outside the environment: pip's --user, say."""
     return [path for path in map(Path, sys.path) if path.name in ("site-packages", "dist-packages")]
 
 
+def _python() -> list[Path]:
+    """Python's folders. An editable install's packages are named, and never the clone."""
+    folders = [Path(sys.prefix), Path(sys.base_prefix), *_sites(), *PACKAGES]
+    return [folder for folder in folders if folder.exists()]
+
+
 def _shown() -> set[Path]:
-    # An editable install's packages are named, and never the checkout around them.
-    wanted = [*map(Path, [*_SYSTEM, sys.prefix, sys.base_prefix]), *_sites(), *PACKAGES]
+    wanted = [*map(Path, _SYSTEM), *_python()]
     paths = {form for path in wanted if path.exists() for form in (path, path.resolve())}
     # A virtual environment's python is a chain of links, which may pass through anywhere.
     link = Path(sys.executable)
