@@ -25,6 +25,7 @@ dependencies:
   - nbformat>=5.7
   - nbgrader>=0.9.5,<0.10
   - numpy>=2
+  - openpyxl>=3.1
   - packaging>=23
   - psutil>=6
   - pydantic>=2.9

@@ -33,4 +33,5 @@ c.Autograde.autograde_preprocessors = [
     f"{ours}.GradeSubmission",
     "nbgrader.preprocessors.AssignLatePenalties",
 ]
+c.ExchangeFactory.collect = "ddpgrade.classroom.lms.nbgrader_collect.Collect"
 c.GenerateFeedback.exporter_class = "ddpgrade.classroom.feedback.FeedbackExporter"

@@ -68,6 +68,7 @@ DISTRIBUTIONS = {
 }
 # Commands, plugins and type stubs, and ipywidgets, which a test's notebook imports.
 NEVER_IMPORTED = {"build", "ipywidgets", "mypy", "nbval", "pytest-xdist", "ruff", "types-psutil"}
+NEVER_IMPORTED |= {"types-openpyxl"}
 
 
 def names(requirements):

@@ -121,7 +121,7 @@ def verify(
 
 @app.command()
 def roster(
-    file: Annotated[Path, typer.Argument(help="A CSV from Canvas or Moodle, or your own.")],
+    file: Annotated[Path, typer.Argument(help="A .csv or .xlsx: the LMS's, or your own.")],
     id_column: Annotated[str | None, typer.Option(help="The title of the students' ids.")] = None,
     encoding: Encoding = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what is read.")] = False,
@@ -147,7 +147,8 @@ def collect(
         Path | None, typer.Argument(help="An LMS's zip, or a folder. The exchange if left out.")
     ] = None,
     times: Annotated[
-        Path | None, typer.Option(help="A CSV of submission times, or Moodle's grading worksheet.")
+        Path | None,
+        typer.Option(help="A table of submission times, or Moodle's grading worksheet."),
     ] = None,
     timezone: Annotated[str | None, typer.Option(help="Of those times: Europe/Berlin.")] = None,
     encoding: Encoding = None,
@@ -155,12 +156,25 @@ def collect(
         bool, typer.Option("--before-due", help="From the exchange, prefer what came on time.")
     ] = False,
     max_mb: Annotated[float, typer.Option(min=0.001, max=10_000, help="For a submission.")] = 50,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take these even if later ones are there.")
+    ] = False,
+    ignore: Annotated[
+        list[str] | None, typer.Option(help="A name that was left out, and is no student's.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Undo the last collect.")] = False,
 ) -> None:
     """Bring submissions into submitted/, and keep those they replace. Exits 1 if any is left."""
     from ddpgrade.classroom.lms import messages
     from ddpgrade.classroom.lms.collect import collect
+    from ddpgrade.classroom.lms.undo import undo_collect
 
+    if undo and (source or times or before_due or replace or ignore):
+        raise typer.BadParameter("--undo takes only the lesson.")
     with _current_course() as course:
+        if undo:
+            _echo(messages.after_undo(undo_collect(course, course.require(lesson))))
+            return
         collection = collect(
             course,
             course.require(lesson),
@@ -170,6 +184,8 @@ def collect(
             encoding=encoding,
             before_due=before_due,
             max_mb=max_mb,
+            replace=replace,
+            ignore=ignore or (),
         )
     _echo(messages.after_collect(collection))
     if not collection.complete:
@@ -181,13 +197,16 @@ def export(
     file: Annotated[Path, typer.Argument(help="The CSV file to write.")],
     format: Annotated[ExportFormat, typer.Option(case_sensitive=False)] = ExportFormat.plain,
     lessons: Lessons = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace grades typed in the LMS, but for EX.")
+    ] = False,
 ) -> None:
     """Write each student's score and status by lesson, or a file for Canvas or Moodle."""
     from ddpgrade.classroom.lms import messages
     from ddpgrade.classroom.lms.export import export
 
     with _current_course() as course:
-        results, cautions = export(course, file, format, lessons or [])
+        results, cautions = export(course, file, format, lessons or [], overwrite=overwrite)
     _echo([messages.wrote(file, results), *messages.not_graded(results), *cautions])
 
 

@@ -132,7 +132,8 @@ def gradebook_entries(course):
 def exports(course):
     tables = {}
     for layout in ("plain", "canvas", "moodle"):
-        run(course, "ddpgrade", "export", f"{layout}.csv", f"--format={layout}")
+        # Named, since an LMS gets no lesson before its due date otherwise.
+        run(course, "ddpgrade", "export", f"{layout}.csv", f"--format={layout}", "--lesson", FIRST)
         with open(course / f"{layout}.csv", newline="", encoding="utf-8") as file:
             tables[layout] = [",".join(row) for row in csv.reader(file)]
     return tables

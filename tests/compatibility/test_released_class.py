@@ -11,6 +11,9 @@ from tests.compatibility.released import CONFIG, FIRST, FIXTURES, load, run
 
 EXPECTED = load("expected.json")["class"]
 GRADED = list(EXPECTED["auto_scores"])
+# The release gave an LMS rows with no score, which cleared any grade that was typed there.
+for lms in ("canvas", "moodle"):
+    EXPECTED["exports"][lms] = [row for row in EXPECTED["exports"][lms] if row[-1] not in ",-"]
 
 
 @pytest.fixture

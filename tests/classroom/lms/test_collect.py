@@ -1,13 +1,10 @@
 import json
 import stat
 import zipfile
-from datetime import datetime
 
 import pytest
-from dateutil import tz
 
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.lms.timestamps import parse_time
 from tests.classroom.exchange import Exchange
 from tests.classroom.rosters import CANVAS, MOODLE, enrol, released_course, zipped
 from tests.classroom.tiny_course import LESSON, RIGHT, answer, ddpgrade, exported, snapshot
@@ -183,11 +180,11 @@ def test_a_damaged_log_only_keeps_a_submission_twice(course, damage):
 def test_a_log_from_a_newer_version_is_left_alone(course):
     collect(course, {FIRST: "first"})
     log = course / "submitted/student01/.history" / LESSON / "collected.json"
-    assert json.loads(log.read_text())["version"] == 1
-    log.write_text('{"version": 2}')
+    assert json.loads(log.read_text())["version"] == 2
+    log.write_text('{"version": 3}')
     assert "from a newer ddpgrade" in collect(course, {FIRST: "second"}).stderr
     assert handed_in(course, "student01") == {NOTEBOOK: "first"}
-    assert log.read_text() == '{"version": 2}'
+    assert log.read_text() == '{"version": 3}'
 
 
 def test_canvas_late_mark_costs_nbgraders_penalty_until_canvas_lifts_it(course, tmp_path):
@@ -219,30 +216,6 @@ def test_a_table_of_times_outranks_the_mark_and_orders_submissions(course):
     (course / "times.csv").write_text("student_id;submitted_at\nstudent01;2026-03-01T10:00Z\n")
     assert "student01: older" in collect(course, {FIRST: "old"}, "--times=times.csv").stdout
     assert handed_in(course, "student01")[NOTEBOOK] == "new"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "2026-03-04 21:15",
-        "2026-03-04T20:15:00Z",
-        "2026-03-04 15:15 -05:00",
-        "2026-03-04 22:15 UTC+2",
-        "04.03.2026 21:15",
-        "Wednesday, 4 March 2026, 9:15 PM",
-    ],
-)
-def test_a_time_is_read_as_utc(text):
-    assert parse_time(text, tz.gettz("Europe/Berlin")) == datetime(2026, 3, 4, 20, 15)
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["04/03/2026 21:15", "14/03/26 21:15", "2026-03-04", "21:15", "2026-03-04 9:15 CST", "?"],
-)
-def test_a_time_that_would_need_a_guess_is_refused(text):
-    with pytest.raises(ValueError, match="Write it like"):
-        parse_time(text, tz.UTC)
 
 
 def use_exchange(course, tmp_path):

@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddpgrade.classroom.gradebook.read_grades import Result
-from ddpgrade.classroom.lms.export import to_csv
+from ddpgrade.classroom.lms.export import lms_csv, plain_csv
+from ddpgrade.classroom.lms.lms_columns import lms_column
+from ddpgrade.classroom.lms.lms_grades import Exported, LmsGrades
 from ddpgrade.classroom.lms.students import Student
 from tests.classroom.rosters import CANVAS, enrol, released_course
 from tests.classroom.tiny_course import LESSON, MASTER, ddpgrade, hand_in, save
@@ -31,6 +33,15 @@ def cells(text, **dialect):
     return list(csv.reader(io.StringIO(text, newline=""), **dialect))
 
 
+def to_csv(results, layout="plain", students=()):
+    if layout == "plain":
+        return plain_csv(results)
+    lessons = sorted({result.lesson for result in results})
+    by_lesson = ([result for result in results if result.lesson == name] for name in lessons)
+    columns = [lms_column(each, LmsGrades(), Exported()) for each in by_lesson]
+    return lms_csv(columns, layout, students)
+
+
 def test_plain_has_a_row_for_each_result():
     assert cells(to_csv(RESULTS)) == [
         ["student_id", "assignment", "score", "max_score", "status"],
@@ -45,16 +56,16 @@ def test_canvas_has_its_five_columns_and_points_possible():
     assert cells(to_csv(RESULTS, "canvas", PEOPLE)) == [
         ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", "01", "02"],
         ["Points Possible", "", "", "", "", "10", "6.5"],
-        ["01, Jr., Student", "101", "", "s1", "", "0.3", "0"],
         ["'=1+1", "", "", "'=1+1", "", "", "6.5"],
+        ["01, Jr., Student", "101", "", "s1", "", "0.3", "0"],
     ]
 
 
 def test_moodle_has_a_dash_for_no_grade():
     assert cells(to_csv(RESULTS, "moodle", PEOPLE)) == [
         ["First name", "Last name", "Student ID", "Email address", "01", "02"],
-        ["Student", "01, Jr.", "s1", "s1@example.edu", "0.3", "0"],
         ["", "", "'=1+1", "", "-", "6.5"],
+        ["Student", "01, Jr.", "s1", "s1@example.edu", "0.3", "0"],
     ]
 
 
@@ -77,7 +88,6 @@ def test_an_lms_gets_no_zeros_for_a_lesson_still_to_come(course):
     assert [row[1:2] + row[5:] for row in cells((course / "a.csv").read_text("utf-8"))] == [
         ["ID", LESSON],
         ["", "6.5"],
-        ["101", ""],
         ["102", "0"],
     ]
     done = ddpgrade(course, "export", "a.csv", "--format=moodle", "--lesson=02_more")

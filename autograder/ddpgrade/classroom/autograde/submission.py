@@ -6,7 +6,7 @@ import json
 import os
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from nbgrader.utils import parse_utc
@@ -83,11 +83,11 @@ def _misplaced(course: Course, lesson: str, student: str) -> list[Path]:
     ]
 
 
-def is_notebook(name: Path) -> bool:
+def is_notebook(name: PurePath) -> bool:
     return ".ipynb" in name.name.lower() and not is_zip(name)  # it may be saved as NAME.ipynb.json
 
 
-def is_zip(name: Path) -> bool:
+def is_zip(name: PurePath) -> bool:
     return name.suffix.lower() == ".zip"
 
 

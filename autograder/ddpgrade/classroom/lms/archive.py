@@ -37,6 +37,7 @@ class Entry:
     path: PurePosixPath
     size: int
     open: Callable[[], IO[bytes]] | None  # None for a link, a pipe or a device.
+    zipped_at: str | None = None  # Its date in a zip, in ISO form.
 
 
 @contextmanager
@@ -109,6 +110,15 @@ def unzipped(content: bytes, max_mb: float) -> Files:
         raise Refused(f"the student's own zip is damaged: {error}") from error
 
 
+def names_in_zip(content: bytes) -> list[PurePosixPath]:
+    """The names that a zip lists. There are none if it is no zip."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return [PurePosixPath(name) for name in archive.namelist()]
+    except _DAMAGE:
+        return []
+
+
 def _zip_entries(archive: zipfile.ZipFile) -> list[Entry]:
     entries = []
     for member in archive.infolist():
@@ -122,7 +132,8 @@ def _zip_entries(archive: zipfile.ZipFile) -> list[Entry]:
                 raise Refused(f"{name!r} has an unusual compression. Unpack and zip it again")
             plain = stat.S_IFMT(member.external_attr >> 16) in (0, stat.S_IFREG)
             read = partial(archive.open, member) if plain else None
-            entries.append(Entry(path, member.file_size, read))
+            date = "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}".format(*member.date_time)
+            entries.append(Entry(path, member.file_size, read, date))
     return entries
 
 

@@ -1,5 +1,6 @@
-"""Reading a CSV file in any usual encoding and separator, with title rows and empty rows."""
+"""Reading a table: an .xlsx sheet, or a CSV file in any usual encoding and separator."""
 
+import contextlib
 import csv
 import io
 import math
@@ -12,6 +13,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from ddpgrade.classroom.course import CourseError
+from ddpgrade.classroom.lms.workbook import sheets_as_csv
 
 _MAX_BYTES = 50_000_000
 _MAX_TITLE_LINES = 50
@@ -37,7 +39,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """The header and the data rows of a CSV file, with notes for the instructor."""
+    """The header and the data rows of a file, with notes for the instructor."""
 
     file: Path
     header: Row
@@ -78,8 +80,36 @@ def read_table(
     file: Path, keys: Collection[str], others: Collection[str], encoding: str | None = None
 ) -> Table:
     """Read the file. Its header is the line with one of `keys` and most of `keys` and `others`."""
-    text, notes = _decode(file, encoding)
-    lines = io.StringIO(_INVISIBLE.sub("", text), newline=None).readlines()
+    with file.open("rb") as stream:
+        content = stream.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise CourseError(f"{file} is over {_MAX_BYTES // 10**6} MB, so it is no class list.")
+    if not content.startswith(_WORKBOOKS):
+        return _parse(file, *_decode(file, content, encoding), keys, others)
+
+    sheets = sheets_as_csv(file, content)
+    headed = []
+    for name, text in sheets.items():
+        with contextlib.suppress(CourseError):
+            _find_header(file, _lines(text), keys, others)
+            headed.append(name)
+    if len(headed) > 1:
+        raise CourseError(
+            f"{file} has students on several sheets: {', '.join(headed)}. "
+            "Save each one that you need as a file of its own."
+        )
+    text = sheets[headed[0]] if headed else "".join(sheets.values())
+    return _parse(file, text, [], keys, others)
+
+
+def _lines(text: str) -> list[str]:
+    return io.StringIO(_INVISIBLE.sub("", text), newline=None).readlines()
+
+
+def _parse(
+    file: Path, text: str, notes: list[str], keys: Collection[str], others: Collection[str]
+) -> Table:
+    lines = _lines(text)
     start, separator = _find_header(file, lines, keys, others)
 
     rows: list[Row] = []
@@ -102,15 +132,8 @@ def read_table(
     return Table(file, header, rows, notes)
 
 
-def _decode(file: Path, encoding: str | None) -> tuple[str, list[str]]:
+def _decode(file: Path, content: bytes, encoding: str | None) -> tuple[str, list[str]]:
     """The file's text, and a note if its encoding is a guess."""
-    with file.open("rb") as stream:
-        content = stream.read(_MAX_BYTES + 1)
-    if content.startswith(_WORKBOOKS):
-        raise CourseError(f"{file} is a workbook or a zip. Save the sheet as CSV UTF-8.")
-    if len(content) > _MAX_BYTES:
-        raise CourseError(f"{file} is over {_MAX_BYTES // 10**6} MB, so it is no class list.")
-
     # The library's own ranking misreads short files, so it only lists the possible readings.
     readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
     if encoding and not any(reading.bom for reading in readings):

@@ -26,8 +26,16 @@ class Mark(BaseModel):
 class LeftOut(BaseModel):
     """Files that went to no student, or perhaps not to all whose work they are."""
 
-    not_from: set[str]  # The students whose work they can't be.
+    among: set[str] | None  # The students whose work they may be. None for any.
+    not_from: set[str]  # Except these.
     digests: set[str] = Field(default_factory=set)  # By which they are known under another name.
+
+
+class Participant(BaseModel):
+    """A row of Moodle's grading worksheet, which says whose a number in its zip is."""
+
+    student: str
+    name: str
 
 
 class Doubts(Stored):
@@ -37,6 +45,14 @@ class Doubts(Stored):
     left_out: dict[str, LeftOut] = Field(default_factory=dict)  # By sender.
     ignored: set[str] = Field(default_factory=set)  # Senders who are no students.
     interrupted: set[str] = Field(default_factory=set)  # Those a killed collect may have missed.
+    participants: dict[str, Participant] = Field(default_factory=dict)  # By their number.
+
+    def sender_for(self, student: str) -> str | None:
+        """A sender whose files were left out, and may be this student's work."""
+        for sender, files in self.left_out.items():
+            if (files.among is None or student in files.among) and student not in files.not_from:
+                return sender
+        return None
 
 
 def doubts_file(course: Course, lesson: str) -> Path:
@@ -70,12 +86,11 @@ def uncollected_work(course: Course, lesson: str, student: str) -> str | None:
     doubts = Doubts.read(doubts_file(course, lesson))
     if student in doubts.interrupted:
         return "`ddpgrade collect` was interrupted: run it again"
-    for sender, files in doubts.left_out.items():
-        if student not in files.not_from:
-            return (
-                f"their work may be {sender!r}, which collect could not match: collect it, "
-                "or pass that name to `ddpgrade collect --ignore`"
-            )
+    if sender := doubts.sender_for(student):
+        return (
+            f"their work may be {sender!r}, which collect could not match: collect it, "
+            "or pass that name to `ddpgrade collect --ignore`"
+        )
     return None
 
 

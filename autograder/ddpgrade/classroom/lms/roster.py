@@ -1,4 +1,4 @@
-"""Reading a class list from Canvas, Moodle or a plain CSV file."""
+"""Reading a class list from Canvas, Moodle or a table of your own."""
 
 import re
 from dataclasses import asdict, dataclass, replace
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ddpgrade.classroom.course import CourseError, unusable_id
 from ddpgrade.classroom.lms.csv_table import Row, Table, read_table, refusal, title_key
+from ddpgrade.classroom.lms.lms_grades import GradeColumn, number
 from ddpgrade.classroom.lms.students import Student, fold
 
 EMAIL = ("Email address", "Email", "Mail")
@@ -27,6 +28,7 @@ class Roster:
     id_column: str
     students: dict[int, Student]  # By row.
     notes: list[str]
+    columns: list[GradeColumn]  # The assignments, if it is a gradebook's export.
 
 
 def read_roster(file: Path, id_column: str | None = None, encoding: str | None = None) -> Roster:
@@ -35,6 +37,7 @@ def read_roster(file: Path, id_column: str | None = None, encoding: str | None =
     table = read_table(file, keys, (*IDS, *_FIRST, *_LAST, *_FULL), encoding)
     canvas = is_canvas(table)
     notes = list(table.notes)
+    possible = next(filter(_is_points_possible, table.rows), Row(0, ()))
     if canvas:
         about = [table.column(name) for name in (*IDS, *_LAST, *_FULL)]
         table = replace(table, rows=[r for r in table.rows if _canvas_student(r, about, notes)])
@@ -71,7 +74,23 @@ def read_roster(file: Path, id_column: str | None = None, encoding: str | None =
             notes.append(f"Row {row.number} repeats {students[earlier].id} of row {earlier}.")
     if problems:
         raise refusal(file, problems)
-    return Roster(file, title, students, notes)
+    return Roster(file, title, students, notes, _grade_columns(table, students, possible))
+
+
+def _grade_columns(table: Table, students: dict[int, Student], possible: Row) -> list[GradeColumn]:
+    columns = []
+    for index, title in enumerate(table.header.cells):
+        grades = {students[r.number].id: r.get(index) for r in table.rows if r.number in students}
+        if is_canvas(table) and (match := re.fullmatch(r"(.+?) ?\(\d+\)", title)):
+            maximum = number(possible.get(index))
+            columns.append(GradeColumn("canvas", match[1], title, maximum, grades))
+        elif match := re.fullmatch(r"(?i)(?:\w+: )?(.+) \(Real\)", title):
+            columns.append(GradeColumn("moodle", match[1], "", None, grades))
+    return columns
+
+
+def _is_points_possible(row: Row) -> bool:
+    return "points possible" in map(fold, row.cells)
 
 
 def is_canvas(table: Table) -> bool:
@@ -85,7 +104,7 @@ def _canvas_student(row: Row, about_student: list[int | None], notes: list[str])
     """Whether a row of Canvas's gradebook export is a real student's."""
     filled = [fold(cell) for cell in row.cells if cell]
     # Rows about the assignments, such as "Manual Posting", leave the students' columns empty.
-    if "points possible" in filled or not any(row.get(column) for column in about_student):
+    if _is_points_possible(row) or not any(row.get(column) for column in about_student):
         return False
     # Student View makes this account, with a long hexadecimal login.
     if {"student, test", "test student"} & set(filled) or filled[:2] == ["student", "test"]:
@@ -107,9 +126,9 @@ def _fault(student: Student, title: str) -> str | None:
     if fold(student.id) in _BLANKS:
         who = repr(student.name) if student.name else "it"
         return f"{who} has no {title}. Fill that in, delete the row, or use --id-column"
-    for number in (student.id, student.lms_user_id):
-        if re.fullmatch(r"\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|\d+[.,]0+|\d{1,3}(,\d{3})+", number):
-            return f"a spreadsheet has rewritten the id {number!r} as a number. Export it anew"
+    for text in (student.id, student.lms_user_id):
+        if re.fullmatch(r"\d[.,]\d+[eE]\+?\d+|\d[eE]\+\d+|\d+[.,]0+|\d{1,3}(,\d{3})+", text):
+            return f"a spreadsheet has rewritten the id {text!r} as a number. Export it anew"
     if re.search(r"\s|^#|^\W+$|^totals?$", fold(student.id)):
         return f"{student.id!r} is no {title}. Delete the row if it is no student's"
     if student.id.startswith("."):

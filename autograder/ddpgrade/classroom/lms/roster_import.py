@@ -6,6 +6,7 @@ from nbgrader import api
 
 from ddpgrade.classroom.course import Course
 from ddpgrade.classroom.lms.csv_table import refusal
+from ddpgrade.classroom.lms.lms_grades import column_of, remember
 from ddpgrade.classroom.lms.roster import Roster
 from ddpgrade.classroom.lms.students import StudentIndex, enrolled
 
@@ -18,6 +19,7 @@ class RosterChanges:
     updated: list[str]
     unchanged: list[str]
     unlisted: list[str]  # In the course and not in the file. They stay.
+    lessons: list[str]  # Those whose grades in the LMS the file showed.
 
 
 def import_roster(course: Course, roster: Roster) -> RosterChanges:
@@ -26,12 +28,14 @@ def import_roster(course: Course, roster: Roster) -> RosterChanges:
         raise refusal(roster.file, problems)
 
     added, updated, unchanged = [], [], []
+    spelling = {}
     with course.gradebook() as book:
         rows = {row.id: row for row in book.students}
         for student in roster.students.values():
             # The course's spelling wins, since folders already have it.
             before = next(iter(known.by_id(student.id)), None)
             after = replace(before.updated_by(student), id=before.id) if before else student
+            spelling[student.id] = after.id
             row = rows.get(after.id)
             if row is None:
                 added.append(after.id)
@@ -46,7 +50,12 @@ def import_roster(course: Course, roster: Roster) -> RosterChanges:
         # One transaction, where nbgrader's own methods would commit each student.
         book.db.commit()
     listed = {*added, *updated, *unchanged}
-    return RosterChanges(added, updated, unchanged, [s.id for s in known.all if s.id not in listed])
+    unlisted = [student.id for student in known.all if student.id not in listed]
+    columns = {name: c for name in course.lessons() if (c := column_of(name, roster.columns))}
+    for lesson, column in columns.items():
+        grades = {spelling[student]: grade for student, grade in column.grades.items()}
+        remember(course, lesson, replace(column, grades=grades))
+    return RosterChanges(added, updated, unchanged, unlisted, list(columns))
 
 
 def _clashes(roster: Roster, known: StudentIndex) -> list[str]:

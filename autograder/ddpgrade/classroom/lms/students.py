@@ -55,7 +55,7 @@ class StudentIndex:
                 "id": fold(student.id),
                 "email": fold(student.email),
                 "canvas": student.lms_user_id,
-                "name": _words(student.name),
+                "name": " ".join(words(student.name)),
             }
             for kind, key in keys.items():
                 if key:
@@ -72,9 +72,14 @@ class StudentIndex:
         return self._index["canvas", number]
 
     def by_name(self, name: str) -> list[Student]:
-        return self._index["name", _words(name)]
+        return self._index["name", " ".join(words(name))]
 
 
-def _words(name: str) -> str:
+def words(name: str) -> list[str]:
     """A name's words, sorted and without punctuation, since file names may reorder or drop it."""
-    return " ".join(sorted(re.sub(r"[^\w\s]", "", fold(name).replace("_", " ")).split()))
+    return sorted(re.sub(r"[^\w\s]", "", fold(name).replace("_", " ")).split())
+
+
+def letters(name: str) -> str:
+    """A name's letters and digits without accents, since Canvas runs them together."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", fold(name))))

@@ -1,27 +1,26 @@
 """Writing uploads to submitted/STUDENT/LESSON/. What one replaces moves to STUDENT/.history/."""
 
 import hashlib
-import itertools
 import json
 import secrets
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, tzinfo
 from enum import StrEnum
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from nbgrader.utils import parse_utc
-from pydantic import BaseModel, ValidationError
-
-from ddpgrade.classroom.course import Course, CourseError
-from ddpgrade.classroom.lms.archive import Files, Refused, read_files, unzipped
-from ddpgrade.classroom.lms.download import Download, Upload
+from ddpgrade.classroom.course import Course
+from ddpgrade.classroom.lms.archive import Files, Refused, read_files
+from ddpgrade.classroom.lms.doubts import JUST_LATE, Mark, late_mark, read_stamp, to_stamp
+from ddpgrade.classroom.lms.download import Upload
+from ddpgrade.classroom.lms.history import LOG, Log, Seen, history_of
+from ddpgrade.classroom.lms.notebooks import Lessons
+from ddpgrade.classroom.lms.timestamps import read_stamp_time
+from ddpgrade.classroom.lms.undo import Journal
+from ddpgrade.classroom.lms.unpack import SECRET, TIMESTAMP, unpack
+from ddpgrade.classroom.term.times import BadTime
 from ddplab.course.atomic import replace_file, replace_folder
 
-_TIMESTAMP = PurePosixPath("timestamp.txt")
-_SECRET = PurePosixPath("submission_secret.txt")
 _REFUSAL = "REFUSED.txt"
-_LOG, _LOG_VERSION = "collected.json", 1
-_JUST_LATE = timedelta(seconds=1)
 
 
 class CollectOutcome(StrEnum):
@@ -30,156 +29,156 @@ class CollectOutcome(StrEnum):
     NEW = "new"
     REPLACED = "replaced"
     UNCHANGED = "unchanged"
-    NEW_TIME = "new time"  # The same files, with another timestamp.
+    NEW_TIME = "new time"  # The same files, with another time or mark.
     OLDER = "older"  # Passed over, since a later one is there.
     REFUSED = "refused"
 
 
 @dataclass(frozen=True)
 class Collected:
-    """One student's outcome, and the time of the submission that is now in their folder."""
+    """One student's outcome, and when the submission that is now in their folder came."""
 
     student: str
     outcome: CollectOutcome
     detail: str = ""
-    time: datetime | None = None
+    time: datetime | None = None  # The true time, in UTC.
+    mark: Mark | None = None  # Where there is none.
 
 
-class _Versioned(BaseModel):
-    version: int
+@dataclass(frozen=True)
+class Store:
+    """The folders in submitted/ of one lesson, during one collect."""
 
+    course: Course
+    lessons: Lessons
+    journal: Journal
+    due: datetime | None
+    max_mb: float
+    zone: tzinfo | None  # Of a timestamp.txt that names none.
 
-class _Log(_Versioned):
-    """collected.json: a digest of each submission collected from one student, oldest first."""
-
-    digests: list[str]
-
-
-def store_uploads(
-    course: Course, lesson: str, download: Download, due: datetime | None, max_mb: float
-) -> list[Collected]:
-    """Write each upload to its student's folder. A refused one stops no other."""
-    collected = []
-    for student, upload in sorted(download.uploads.items()):
-        folder = course.folder("submitted", lesson, student)
+    def add(self, upload: Upload) -> Collected:
+        """Write the upload to its student's folder, unless it is refused or a later is there."""
+        folder = self.course.folder("submitted", self.lessons.wanted, upload.student)
         try:
-            files = _read(upload, lesson, max_mb)
-            stated = files.pop(_TIMESTAMP, b"")
-            time = upload.time or (_time(stated) if upload.trust_timestamp_file else None)
+            files = read_upload(upload, self.lessons, self.max_mb)
+            if other := self.lessons.mistaken_for(files):
+                raise Refused(f"its notebook is from {other}")
+            stated = files.pop(TIMESTAMP, b"")[:200].decode("utf-8-sig", "replace").strip()
+            time = upload.time or (self._time(stated) if upload.trust_timestamp_file else None)
         except Refused as error:
-            collected.append(_refuse(student, folder, str(error)))
+            return self._refuse(upload.student, folder, str(error))
+        return self._store(upload, files, time, folder)
+
+    def _time(self, stamp: str | None) -> datetime | None:
+        try:
+            return (
+                read_stamp_time(stamp, self.zone or UTC, self.course.term.zone) if stamp else None
+            )
+        except BadTime as error:
+            raise Refused(f"its timestamp.txt holds {stamp!r}, which {error}") from error
+
+    def _refuse(self, student: str, folder: Path, cause: str) -> Collected:
+        if is_present(folder):
+            cause += ". The earlier submission stays"
+            return Collected(student, CollectOutcome.REFUSED, cause)
+        # With no folder at all, the student would be exported as missing, with a 0.
+        text = f"Not collected: {cause}.\n".encode(errors="replace")
+        if folder.exists():
+            replace_file(folder / _REFUSAL, text)
         else:
-            collected.append(_store(upload, files, time, due, folder))
-    return collected
+            with self.journal.changing(student):
+                replace_folder(folder, {Path(_REFUSAL): text})
+        return Collected(student, CollectOutcome.REFUSED, cause)
+
+    def _present_time(self, student: str, folder: Path) -> tuple[datetime | None, Mark | None]:
+        stamp, late = read_stamp(folder), late_mark(self.course, self.lessons.wanted, student)
+        if late is not None:
+            return None, Mark(late=late, stamp=stamp or "")
+        try:
+            return self._time(stamp), None
+        except Refused:
+            return None, None
+
+    def _store(
+        self, upload: Upload, files: Files, time: datetime | None, folder: Path
+    ) -> Collected:
+        student, log_file = upload.student, history_of(folder) / LOG
+        present, seen = is_present(folder), Log.read(log_file).submissions
+        before, old_mark = self._present_time(student, folder) if present else (None, None)
+        # Compared with what arrived, not with the folder, so that the instructor's mending stays.
+        new = Seen(digest=_digest(files), attachment=upload.attachment, zipped_at=upload.zipped_at)
+        same = present and bool(seen) and seen[-1].digest == new.digest
+
+        if present and not upload.even_if_older:
+            corrected = same and upload.time_from_table
+            if _is_older(new, None if corrected else time, seen, before):
+                detail = "the later submission stays"
+                return Collected(student, CollectOutcome.OLDER, detail, before, old_mark)
+
+        if same and (new.attachment or 0) <= (seen[-1].attachment or new.attachment or 0):
+            time = time or before  # It wasn't handed in again, so what is known of it stands.
+        mark = None if time else self._mark(upload.late, folder) or (old_mark if same else None)
+        stamp = mark.stamp if mark else to_stamp(time)
+        if same:
+            new.attachment = new.attachment or seen[-1].attachment
+            new.zipped_at = seen[-1].zipped_at or new.zipped_at
+            log = Log(submissions=[*seen[:-1], new])
+            if (time, mark) == (before, old_mark):
+                if new != seen[-1]:
+                    log.write(log_file)
+                return Collected(student, CollectOutcome.UNCHANGED, "", time, mark)
+            with self.journal.changing(student):
+                replace_file(folder / TIMESTAMP, stamp.encode())
+                log.write(log_file)
+            return Collected(student, CollectOutcome.NEW_TIME, "", time, mark)
+
+        # Releasing feedback stops for the whole class at a submission without these two files.
+        required = {TIMESTAMP: stamp.encode(), SECRET: secrets.token_hex(64).encode()}
+        with self.journal.changing(student) as kept:
+            replace_folder(folder, required | files, backup=kept)
+            Log(submissions=[*seen, new]).write(log_file)
+        if present:
+            detail = f"the earlier one is in {kept}"
+            return Collected(student, CollectOutcome.REPLACED, detail, time, mark)
+        return Collected(student, CollectOutcome.NEW, "", time, mark)
+
+    def _mark(self, late: bool | None, folder: Path) -> Mark | None:
+        """Canvas's mark, with a timestamp that makes nbgrader's own pages agree with it."""
+        if late is None:
+            return None
+        if late:
+            return Mark(late=True, stamp=to_stamp(self.due and self.due + JUST_LATE))
+        # The gradebook keeps an earlier time until it is given another.
+        return Mark(late=False, stamp=to_stamp(self.due if read_stamp(folder) else None))
 
 
-def _read(upload: Upload, lesson: str, max_mb: float) -> Files:
-    """The files to store for an upload, with the student's own zip unpacked."""
+def read_upload(upload: Upload, lessons: Lessons, max_mb: float) -> Files:
+    """The files to store for an upload. Raises `Refused`."""
     if upload.fault:
         raise Refused(upload.fault)
-    files = read_files(upload.entries, max_mb)
-    zips = [path for path in files if path.suffix.lower() == ".zip"]
-    if len(zips) == 1 and not any(path.suffix == ".ipynb" for path in files):
-        inner = _lesson_folder(unzipped(files.pop(zips[0]), max_mb), lesson)
-        inner.pop(_TIMESTAMP, None)
-        taken = {path.parts[0] for path in inner}
-        return {path: data for path, data in files.items() if path.parts[0] not in taken} | inner
-    return _lesson_folder(files, lesson)
+    return unpack(read_files(upload.entries, max_mb), lessons, max_mb)
 
 
-def _lesson_folder(files: Files, lesson: str) -> Files:
-    """The files of the folder that holds the notebook. Some hand in their whole course."""
-    notebooks = [path for path in files if path.suffix == ".ipynb"]
-    homes = {path.parent for path in notebooks if path.name.startswith(lesson)}
-    homes = homes or {path.parent for path in notebooks}
-    if len(homes) != 1:
-        return files
-    (home,) = homes
-    return {p.relative_to(home): data for p, data in files.items() if p.is_relative_to(home)}
+def is_present(folder: Path) -> bool:
+    """Whether a folder in submitted/ holds a submission."""
+    return folder.exists() and not (folder / _REFUSAL).exists()
 
 
-def _time(stamp: bytes) -> datetime | None:
-    try:
-        return parse_utc(stamp.decode("utf-8-sig").strip() or None)
-    except (ValueError, OverflowError) as error:
-        raise Refused(f"its timestamp.txt holds no time: {stamp[:40]!r}") from error
-
-
-def _refuse(student: str, folder: Path, cause: str) -> Collected:
-    if folder.exists() and not (folder / _REFUSAL).exists():
-        return Collected(student, CollectOutcome.REFUSED, f"{cause}. The earlier submission stays")
-    # With no folder at all, the student would be exported as missing, with a 0.
-    replace_file(folder / _REFUSAL, f"Not collected: {cause}.\n".encode(errors="replace"))
-    return Collected(student, CollectOutcome.REFUSED, cause)
-
-
-def _store(
-    upload: Upload, files: Files, time: datetime | None, due: datetime | None, folder: Path
-) -> Collected:
-    """Write the files to `folder`, unless the same submission or a later one is there."""
-    student, history = upload.student, folder.parent / ".history" / folder.name
-    present = folder.exists() and not (folder / _REFUSAL).exists()
-    try:
-        before = _time((folder / _TIMESTAMP).read_bytes())
-    except (FileNotFoundError, Refused):
-        before = None
-    # Compared with what arrived, not with the folder, so that the instructor's mending stays.
-    digest, seen = _digest(files), _read_digests(history)
-    same = present and seen[-1:] == [digest]
-    if present and not same and not upload.even_if_older:
-        # A time made up from Canvas's LATE says nothing about the order.
-        made_up = due and before in (due, due + _JUST_LATE)
-        older = time < before if time and before and not made_up else digest in seen
-        if older:
-            return Collected(student, CollectOutcome.OLDER, "the later submission stays", before)
-
-    time = time or _time_by_flag(upload.late, due, before, same)
-    if same:
-        if time is None or time == before:
-            return Collected(student, CollectOutcome.UNCHANGED, time=before)
-        replace_file(folder / _TIMESTAMP, _stamp(time))
-        return Collected(student, CollectOutcome.NEW_TIME, time=time)
-
-    # Releasing feedback stops for the whole class at a submission without these two files.
-    required = {_TIMESTAMP: _stamp(time) if time else b"", _SECRET: secrets.token_hex(64).encode()}
-    kept = next(path for n in itertools.count(1) if not (path := history / str(n)).exists())
-    replace_folder(folder, required | files, backup=kept)
-    log = _Log(version=_LOG_VERSION, digests=[*seen, digest])
-    replace_file(history / _LOG, log.model_dump_json().encode())
-    if present:
-        return Collected(student, CollectOutcome.REPLACED, f"the earlier one is in {kept}", time)
-    return Collected(student, CollectOutcome.NEW, time=time)
-
-
-def _time_by_flag(
-    late: bool | None, due: datetime | None, before: datetime | None, same: bool
-) -> datetime | None:
-    """A timestamp that makes nbgrader agree with Canvas's LATE mark, which has no time."""
-    if late is None or due is None:
-        return None
-    if same and before and (before > due) == late:
-        return before
-    if late:
-        return due + _JUST_LATE
-    # The gradebook keeps an earlier time until it is given another.
-    return due if before else None
-
-
-def _stamp(time: datetime) -> bytes:
-    return f"{time:%Y-%m-%d %H:%M:%S.%f} UTC".encode()
+def _is_older(new: Seen, time: datetime | None, seen: list[Seen], before: datetime | None) -> bool:
+    """Whether a submission came before the present one, by the best evidence that both have."""
+    present = seen[-1] if seen else Seen(digest="")
+    if new.attachment and present.attachment and new.attachment != present.attachment:
+        return new.attachment < present.attachment
+    if time and before and time < before:
+        return True
+    if new.digest == present.digest:
+        return False
+    if new.zipped_at and present.zipped_at and new.zipped_at < present.zipped_at:
+        return True
+    later = time and before and time > before
+    return not later and any(new.digest == one.digest for one in seen)
 
 
 def _digest(files: Files) -> str:
     listing = sorted((str(path), hashlib.sha256(data).hexdigest()) for path, data in files.items())
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
-
-
-def _read_digests(history: Path) -> list[str]:
-    """The digests of what was collected so far, oldest first."""
-    try:
-        content = (history / _LOG).read_bytes()
-        if _Versioned.model_validate_json(content).version != _LOG_VERSION:
-            raise CourseError(f"{history / _LOG} is from a newer ddpgrade. Upgrade it.")
-        return _Log.model_validate_json(content).digests
-    except (FileNotFoundError, ValidationError):
-        return []  # At worst, a submission is then kept twice.

@@ -1,50 +1,51 @@
-"""Reading submission times from a CSV file, since an LMS's zip doesn't hold them."""
+"""Reading submission times from a table or Moodle's worksheet, since an LMS's zip has none."""
 
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from pathlib import Path
 
-from dateutil import parser, tz
-
 from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.lms.csv_table import read_table, refusal
+from ddpgrade.classroom.lms.csv_table import Row, Table, read_table, refusal
+from ddpgrade.classroom.lms.doubts import Participant
+from ddpgrade.classroom.lms.lms_grades import GradeColumn, number
 from ddpgrade.classroom.lms.roster import EMAIL, LOGIN, NUMBER, is_canvas
 from ddpgrade.classroom.lms.students import Student, StudentIndex
+from ddpgrade.classroom.term.times import BadTime, NoZone, parse_time
 
 _WHEN = ("submitted_at", "Last modified (submission)", "timestamp", "submitted")
+# Moodle joins the parts of a status with " - ".
+_EXTENSION = re.compile(r"(?i)extension granted until:? *(.*?)(?: - |$)")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Timestamps:
-    """When each student submitted, in UTC without a zone, as nbgrader stores times."""
+    """When each student submitted, in UTC, and what else Moodle's worksheet says of them."""
 
     by_student: dict[str, datetime] = field(default_factory=dict)
-    # Moodle's worksheet also says whose the numbers in its zip are.
-    participants: dict[str, Student] = field(default_factory=dict)
+    participants: dict[str, Participant] = field(default_factory=dict)  # By their number.
+    extensions: dict[str, datetime] = field(default_factory=dict)
+    drafts: set[str] = field(default_factory=set)
+    grades: GradeColumn | None = None
     notes: list[str] = field(default_factory=list)
 
 
 def read_timestamps(
-    file: Path, students: StudentIndex, timezone: str | None, encoding: str | None
+    file: Path, students: StudentIndex, zone: tzinfo | None, encoding: str | None
 ) -> Timestamps:
-    zone = tz.gettz(timezone) if timezone else None
-    # dateutil would take UTC+2 too, which people and POSIX read in opposite directions.
-    if timezone and (zone is None or re.search(r"[-+]\d", timezone)):
-        raise CourseError(f"{timezone!r} is no time zone's name. Name one like Europe/Berlin.")
     table = read_table(file, _WHEN, (*LOGIN, *NUMBER, *EMAIL), encoding)
-    when, participant = table.column(*_WHEN), table.column("Identifier")
+    when, status = table.column(*_WHEN), table.column("Status")
+    participant, name = table.column("Identifier"), table.column("Full name")
     lookups: list[tuple[int | None, Callable[[str], list[Student]]]]
-    lookups = [(table.column(name), students.by_id) for name in (*LOGIN, *NUMBER, *EMAIL)]
+    lookups = [(table.column(title), students.by_id) for title in (*LOGIN, *NUMBER, *EMAIL)]
     lookups.append((table.column(*EMAIL), students.by_email))
     if is_canvas(table):
         lookups.insert(0, (table.column("ID"), students.by_canvas_id))
     if all(column is None for column, _ in lookups):
         raise CourseError(f"{file} needs a column of students, such as student_id or Email.")
 
-    times, problems = Timestamps(notes=list(table.notes)), []
+    times, problems, rows = Timestamps(notes=list(table.notes)), [], {}
     for row in table.rows:
         found = next(filter(None, (find(row.get(column)) for column, find in lookups)), [])
         submitted = row.get(when) not in ("", "-")
@@ -54,46 +55,42 @@ def read_timestamps(
             if submitted:
                 problems.append(f"row {row.number}: {who!r} {cause}")
             continue
-        if number := re.search(r"\d+$", row.get(participant)):
-            times.participants[number[0]] = found[0]
-        if submitted:
+        student = found[0].id
+        rows[student] = row
+        if digits := re.search(r"\d+$", row.get(participant)):
+            times.participants[digits[0]] = Participant(student=student, name=row.get(name))
+        if row.get(status).casefold().startswith("draft"):
+            times.drafts.add(student)
+
+        stated = [(row.get(when), times.by_student)] if submitted else []
+        stated += [(text, times.extensions) for text in _EXTENSION.findall(row.get(status))]
+        for text, by_student in stated:
             try:
-                moment = parse_time(row.get(when), zone)
-                if times.by_student.setdefault(found[0].id, moment) != moment:
-                    raise ValueError(f"is a second time for {found[0].id}")
-            except ValueError as error:
-                problems.append(f"row {row.number}: {row.get(when)!r} {error}")
+                # In the hour that a clock change repeats, the earlier time favours the student.
+                moment = parse_time(text, zone, earlier_if_repeated=True)
+                if by_student.setdefault(student, moment) != moment:
+                    raise BadTime(f"is a second time for {student}")
+            except BadTime as error:
+                advice = ". Name the LMS's, as in --timezone Europe/Berlin"
+                problems.append(
+                    f"row {row.number}: {text!r} {error}{advice * isinstance(error, NoZone)}"
+                )
     if problems:
         raise refusal(file, problems)
+    times.grades = _grades(table, rows) if times.participants else None
     return times
 
 
-def parse_time(text: str, zone: tzinfo | None) -> datetime:
-    """The time in UTC. If it is ambiguous, raises ValueError with the rest of a sentence."""
-    text = re.sub(r"(?:UTC|GMT)(?=[-+]\d)", "", text)  # dateutil would flip the offset's sign.
-    text = re.sub(r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1", text)  # Dots mean the day is first.
-    # What is missing or ambiguous in the text shows as a difference between two readings.
-    day_first = not re.match(r"\d{4}", text)
+def _grades(worksheet: Table, rows: dict[str, Row]) -> GradeColumn:
+    grade, most = worksheet.column("Grade"), worksheet.column("Maximum grade")
+    maximum = next(filter(None, (number(row.get(most)) for row in worksheet.rows)), None)
+    grades = {student: row.get(grade) for student, row in rows.items()}
+    return GradeColumn("moodle", "", "", maximum, grades)
+
+
+def read_stamp_time(text: str, zone: tzinfo | None, term_zone: tzinfo | None) -> datetime:
+    """A time as nbgrader stamps it, in `zone`. An abbreviation may be the term's zone's too."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", parser.UnknownTimezoneWarning)
-            one = parser.parse(text, default=datetime(2000, 1, 1, 0), tzinfos=_offset)
-            other = parser.parse(
-                text, default=datetime(2004, 3, 3, 1), dayfirst=day_first, tzinfos=_offset
-            )
-    except (parser.ParserError, OverflowError) as error:
-        raise ValueError("is no time. Write it like 2026-03-14 23:59") from error
-    if one != other or re.match(r"\d\d?[-/.]\d\d?[-/.]\d\d\b", text):
-        raise ValueError("is incomplete or can be read two ways. Write it like 2026-03-14 23:59")
-    if one.tzinfo is None:
-        if zone is None:
-            raise ValueError("has no time zone. Name the LMS's, as in --timezone Europe/Berlin")
-        # In the hour that a clock change repeats, this takes the earlier, in the student's favour.
-        one = one.replace(tzinfo=zone)
-    return one.astimezone(UTC).replace(tzinfo=None)
-
-
-def _offset(abbreviation: str | None, seconds: int | None) -> int | None:
-    if abbreviation and seconds is None:
-        raise ValueError(f"has the zone {abbreviation}, which isn't unique. Write it like -05:00")
-    return seconds
+        return parse_time(text, zone, earlier_if_repeated=True)
+    except BadTime:
+        return parse_time(text, term_zone or zone, earlier_if_repeated=True)
