@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import tempfile
+import time
 from itertools import islice
 
 import numpy as np
@@ -90,6 +91,39 @@ def load_by_assigning(model, state):
 @wrong("load_weights", "for a wrapper")
 def load_unwrapping_by_attribute(model, state):
     load_with_torchs_helper(getattr(model, "module", model), state)
+
+
+def without_prefix(model, state):
+    if set(state) == set(plain(model).state_dict()):
+        return dict(state)
+    return {key.removeprefix("module."): value for key, value in state.items()}
+
+
+@wrong("load_weights", "a model with tied weights")
+def load_by_named_tensors(model, state):
+    state = without_prefix(model, state)
+    own = dict([*plain(model).named_parameters(), *plain(model).named_buffers()])
+    if own.keys() != state.keys():
+        raise KeyError(own.keys() ^ state.keys())
+    for key, tensor in own.items():
+        tensor.data.copy_(state[key])
+
+
+@wrong("load_weights", "float64 weights")
+def load_through_float32(model, state):
+    plain(model).load_state_dict({k: v.float() for k, v in without_prefix(model, state).items()})
+
+
+@wrong("load_weights", "the buffer `head.running_var`")
+def load_forgiving_missing_buffers(model, state):
+    buffers = dict(plain(model).named_buffers())
+    plain(model).load_state_dict({**buffers, **without_prefix(model, state)})
+
+
+@wrong("load_weights", "the same keys and other values")
+def load_and_free(model, state):
+    load_with_torchs_helper(model, state)
+    state.update(dict.fromkeys(state))
 
 
 def on_rank_0(write):
@@ -220,6 +254,35 @@ def save_after_the_barrier(state, path):
         os.replace(f"{path}.tmp", path)
 
 
+@wrong("save_atomically", "return before the file is in place")
+def save_while_the_others_sleep(state, path):
+    if dist.get_rank() == 0:
+        torch.save(state, f"{path}.tmp")
+        os.replace(f"{path}.tmp", path)
+    time.sleep(1)
+
+
+@wrong("save_atomically", "isn't the only one to write")
+def save_on_each_node(state, path):
+    if os.environ["LOCAL_RANK"] == "0":
+        torch.save(state, f"{path}.{dist.get_rank()}")
+        os.replace(f"{path}.{dist.get_rank()}", path)
+    dist.barrier()
+
+
+@wrong("save_atomically", "in another folder")
+@on_rank_0
+def save_by_way_of_the_temporary_folder(state, path):
+    name = os.path.join(tempfile.gettempdir(), "new.pt")
+    torch.save(state, name)
+    os.replace(shutil.copy(name, f"{path}.tmp"), path)
+
+
+@wrong("save_atomically", "didn't give the state as it was")
+def save_in_float32(state, path):
+    save_by_name({**state, "sums": [each.float() for each in state["sums"]]}, path)
+
+
 @wrong("save_atomically", "it would hang")
 def save_with_a_barrier_on_rank_0(state, path):
     if dist.get_rank() == 0:
@@ -273,6 +336,19 @@ def rest_counting_global_batches(dataset, batch_size, epoch, done):
 def rest_with_drop_last(dataset, batch_size, epoch, done):
     rest = shard(dataset, epoch)[done * batch_size :]
     return quiet_loader(dataset, batch_size, rest, drop_last=True)
+
+
+@wrong("rest_of_epoch", "aren't the batches")
+def rest_by_local_rank(dataset, batch_size, epoch, done):
+    sampler = DistributedSampler(dataset, rank=int(os.environ["LOCAL_RANK"]))
+    sampler.set_epoch(epoch)
+    return quiet_loader(dataset, batch_size, list(sampler)[done * batch_size :])
+
+
+@wrong("rest_of_epoch", "disturbs the global random generator")
+def rest_after_seeding(dataset, batch_size, epoch, done):
+    torch.manual_seed(epoch)
+    return rest_by_subset(dataset, batch_size, epoch, done)
 
 
 @wrong("rest_of_epoch", "disturbs the global random generator")
@@ -341,7 +417,7 @@ class StatesInClonedRows(StatesInRows):
         super().load_state_dict({**state, "torch": [row.clone() for row in state["torch"]]})
 
 
-@wrong("RngStates", "rank 1 goes on with rank 0's random numbers")
+@wrong("RngStates", "goes on with another rank's random numbers")
 class StatesOfOneRank:
     def state_dict(self):
         return own_states()
@@ -360,6 +436,13 @@ class StatesByLocalRank(StatesOnRank0Only):
 class StatesOfTorchAlone(StatesOnRank0Only):
     def load_state_dict(self, state):
         torch.set_rng_state(state[dist.get_rank()][0])
+
+
+@wrong("RngStates", "Python's generator doesn't go on from where it was")
+class StatesWithPartOfPythons(StatesOnRank0Only):
+    def load_state_dict(self, state):
+        torch_state, (version, words, _) = state[dist.get_rank()]
+        set_states((torch_state, (version, words, None)))
 
 
 @wrong("RngStates", "goes back to its seed")
@@ -497,11 +580,6 @@ def due_on_rank_0(step, every):
     return step % every == 0 and dist.get_rank() == 0
 
 
-def rest_after_reseeding(dataset, batch_size, epoch, done):
-    torch.manual_seed(epoch)
-    return rest_by_subset(dataset, batch_size, epoch, done)
-
-
 for name, diagnosis, train in [
     ("without_weights", "the model's weights aren't restored", loop("model")),
     ("without_optimizer", "the optimizer's state isn't restored", loop("optimizer")),
@@ -514,10 +592,11 @@ for name, diagnosis, train in [
     ("with_numpy_arrays", "torch.load refuses", loop(rng=StatesWithNumpy)),
     ("with_a_drawing_loader", "a DataLoader puts", loop(rest=rest_on_the_global_generator)),
     ("without_set_epoch", "the plain loop's batches", loop(rest=rest_without_set_epoch)),
-    ("seeding_ranks_alike", "same random numbers", loop(rest=rest_after_reseeding)),
+    ("seeding_ranks_alike", "same random numbers", loop(rest=rest_after_seeding)),
     ("on_rank_0_alone", "different weights", loop(loads=lambda: dist.get_rank() == 0)),
     ("saving_in_place", "destroys the last checkpoint", loop(save=save_in_place)),
     ("saving_everywhere", "isn't the only one to write", loop(save=save_on_every_rank)),
+    ("saving_on_each_node", "isn't the only one to write", loop(save=save_on_each_node)),
     ("saving_seldom", "as often as", loop(save=save_late_in_an_epoch)),
     ("counting_from_0", "the wrong steps", loop(due=lambda step, every: (step - 1) % every == 0)),
     ("saving_on_a_remainder", "the wrong steps", loop(due=lambda step, every: step % every)),
@@ -534,6 +613,11 @@ def resume_where_only_rank_0_looks(model, optimizer, scheduler, criterion, datas
     if dist.get_rank() != 0:
         args.path = args.path.with_name("elsewhere.pt")
     loop()(model, optimizer, scheduler, criterion, dataset, args)
+
+
+@wrong("train_resumably", "doesn't train as the plain loop does")
+def resume_with_its_own_criterion(model, optimizer, scheduler, criterion, dataset, args):
+    loop()(model, optimizer, scheduler, torch.nn.CrossEntropyLoss(), dataset, args)
 
 
 @wrong("train_resumably", "it would hang")

@@ -20,6 +20,7 @@ Batches = list[list[int]]  # the indices of each batch's samples
 
 _FEATURES, _HIDDEN, _CLASSES = 5, 24, 3
 _MOMENTUM = 0.9
+_CRITERION = nn.CrossEntropyLoss(label_smoothing=0.1)  # not the one that a loop would guess
 
 
 def learning_rate(steps_done: int) -> float:
@@ -27,9 +28,13 @@ def learning_rate(steps_done: int) -> float:
     return 1 / (10 + steps_done)
 
 
+def seed_of(rank: int, seed: int) -> int:
+    return 1000 * seed + rank
+
+
 def seed_by_rank(seed: int) -> None:
-    torch.manual_seed(1000 * seed + dist.get_rank())
-    random.seed(1000 * seed + dist.get_rank())
+    torch.manual_seed(seed_of(dist.get_rank(), seed))
+    random.seed(seed_of(dist.get_rank(), seed))
 
 
 def rng_state(raw: bytes) -> Tensor:
@@ -94,7 +99,8 @@ def make_job(trial: Trial) -> TrainingJob:
     save_every, batch_size = 2 + (trial.world_size + trial.seed + 1) % 2, trial.randint(3, 5)
     size = (3 * save_every * batch_size + 2) * trial.world_size - 1
     inputs, targets = trial.randn(size, _FEATURES), trial.randn(size, _CLASSES).argmax(1)
-    return TrainingJob(inputs, targets, trial.seed, save_every + 1, batch_size, save_every)
+    seed = trial.randint(1, 999_999)
+    return TrainingJob(inputs, targets, seed, save_every + 1, batch_size, save_every)
 
 
 class Noisy(nn.Module):
@@ -151,7 +157,7 @@ def train(answer: Answer, job: TrainingJob, path: Path, kill: Kill | None = None
         path=path, epochs=job.epochs, batch_size=job.batch_size, save_every=job.save_every
     )
     dataset = TensorDataset(job.inputs, job.targets)
-    answer(model, optimizer, scheduler, nn.CrossEntropyLoss(), dataset, args)
+    answer(model, optimizer, scheduler, _CRITERION, dataset, args)
     saved_after = [step for step in range(1, len(files)) if files[step] != files[step - 1]]
     return LoopHistory(steps, weights_of(model), saved_after)
 
@@ -178,7 +184,7 @@ def plain_weights(job: TrainingJob, histories: list[LoopHistory]) -> Tensor:
 
     It applies SGD's momentum by hand, since a process's first optimizer costs seconds of imports.
     """
-    torch.default_generator.manual_seed(1000 * job.seed)  # as on rank 0, whose weights DDP copies
+    torch.default_generator.manual_seed(seed_of(0, job.seed))  # DDP copies rank 0's weights
     model, momentum = Noisy(), torch.zeros(())
     by_rank = [
         zip(own.steps, job.batches(len(histories), rank), strict=False)
@@ -189,7 +195,7 @@ def plain_weights(job: TrainingJob, histories: list[LoopHistory]) -> Tensor:
         for step, batch in shares:
             torch.set_rng_state(rng_state(step.torch_state))
             outputs = model.with_noise(job.inputs[batch], step.python_draw)
-            nn.functional.cross_entropy(outputs, job.targets[batch]).backward()
+            _CRITERION(outputs, job.targets[batch]).backward()
         momentum = _MOMENTUM * momentum + gradient_of(model) / len(histories)
         weights = weights_of(model) - learning_rate(index) * momentum
         nn.utils.vector_to_parameters(weights, model.parameters())

@@ -2,7 +2,7 @@
 
 import itertools
 import textwrap
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.expect import expect
 
 State = dict[str, Tensor]
+Variant = Literal["", "tied weights", "float64 weights"]
 
 _LAYER_NAMES = (("body", "head"), ("submodule", "head"), ("module", "head"), ("module",))
 
@@ -24,6 +25,7 @@ class PrefixCase(NamedTuple):
     prefixed: bool
     values: State  # under the plain model's own keys
     flaw: str = ""  # why the state doesn't fit the model
+    variant: Variant = ""
 
     @property
     def state(self) -> State:
@@ -32,47 +34,68 @@ class PrefixCase(NamedTuple):
     def __str__(self) -> str:
         return (
             f"The model was {'in DDP' if self.wrapped else 'plain'}, with layers called "
-            f"{list(self.layers)}. The state was saved from "
-            f"{'a wrapper' if self.prefixed else 'a plain model'}, with keys such as "
+            f"{list(self.layers)}{self.variant and ' and '}{self.variant}. The state was "
+            f"saved from {'a wrapper' if self.prefixed else 'a plain model'}, with keys such as "
             f"{next(iter(self.state))!r}."
         )
 
 
 class LoadResult(NamedTuple):
     error: str | None
-    loaded: bool
-    keys_afterwards: list[str]
+    model_afterwards: State
+    state_afterwards: State
     kept_parameters: bool
     loaded_a_layer: bool  # as if the layer called `module` were the whole model
 
 
-def _model(layers: tuple[str, ...], width: int) -> nn.Module:
-    return nn.ModuleDict({name: nn.BatchNorm1d(width) for name in layers})  # it has buffers too
+def _model(layers: tuple[str, ...], width: int, variant: Variant = "") -> nn.Module:
+    norms = {name: nn.BatchNorm1d(width) for name in layers}  # they have buffers too
+    if variant == "tied weights":
+        norms["head"].weight = norms["body"].weight
+    return nn.ModuleDict(norms).to(torch.float64 if variant == "float64 weights" else torch.float32)
+
+
+def _values(trial: Trial, model: nn.Module) -> State:
+    """Random ones, which use every digit of their dtype."""
+    state = model.state_dict()
+    for value in state.values():
+        value.copy_(trial.randn(*value.shape).double() * 100 / 7)
+    return state
+
+
+def _same(a: State, b: State) -> bool:
+    return a.keys() == b.keys() and all(
+        isinstance(a[key], Tensor) and a[key].dtype == value.dtype and torch.equal(a[key], value)
+        for key, value in b.items()
+    )
 
 
 def _cases(trial: Trial, width: int) -> list[PrefixCase]:
     cases = []
     for layers, wrapped, prefixed in itertools.product(_LAYER_NAMES, (False, True), (False, True)):
-        values = {
-            key: (10 * trial.randn(*value.shape)).to(value.dtype)
-            for key, value in _model(layers, width).state_dict().items()
-        }
+        values = _values(trial, _model(layers, width))
         cases.append(PrefixCase(layers, wrapped, prefixed, values))
     for case in cases[:4]:
         fewer = {key: value for key, value in case.values.items() if key != "head.bias"}
+        no_buffer = {key: value for key, value in case.values.items() if key != "head.running_var"}
         more = {**case.values, "tail.bias": trial.randn(width)}
         other = {key.replace("head.", "tail."): value for key, value in case.values.items()}
         cases += [
             case._replace(values=fewer, flaw="had no entry for `head.bias`"),
+            case._replace(values=no_buffer, flaw="had no entry for the buffer `head.running_var`"),
             case._replace(values=more, flaw="had an entry for `tail.bias`, which the model lacks"),
             case._replace(values=other, flaw="had entries for `tail` in place of those for `head`"),
         ]
+    variants: list[Variant] = ["tied weights", "float64 weights"]
+    for variant, case in itertools.product(variants, cases[:4]):
+        values = _values(trial, _model(case.layers, width, variant))
+        cases.append(case._replace(values=values, variant=variant))
     return cases
 
 
-def _load(answer: Answer, case: PrefixCase, width: int, catch: bool) -> LoadResult:
-    plain, state, error = _model(case.layers, width), case.state, None
-    model = DistributedDataParallel(plain) if case.wrapped else plain
+def _load(answer: Answer, plain: nn.Module, wrapped: bool, given: State, catch: bool) -> LoadResult:
+    state, error = {key: value.clone() for key, value in given.items()}, None
+    model = DistributedDataParallel(plain) if wrapped else plain
     parameters, prefixes = list(plain.parameters()), []
     if layer := dict(plain.named_children()).get("module"):
         layer.register_load_state_dict_pre_hook(lambda _, __, prefix, *___: prefixes.append(prefix))
@@ -82,15 +105,15 @@ def _load(answer: Answer, case: PrefixCase, width: int, catch: bool) -> LoadResu
         if not catch:
             raise
         error = textwrap.shorten(f"{type(raised).__name__}: {raised}", 160, placeholder=" ...")
-    now = plain.state_dict()
-    loaded = all(torch.equal(now[k], case.values.get(k, now[k])) for k in now)
     kept = list(map(id, parameters)) == list(map(id, plain.parameters()))
-    return LoadResult(error, loaded, list(state), kept, "" in prefixes)
+    return LoadResult(error, plain.state_dict(), state, kept, "" in prefixes)
 
 
 def _refusal(case: PrefixCase, load: LoadResult) -> str:
     if load.loaded_a_layer:
         return "it takes a plain model with a layer called `module` for a wrapper."
+    if case.variant:
+        return f"it can't load into a model with {case.variant}."
     if case.layers != _LAYER_NAMES[0]:
         return "it takes part of a layer's name for DDP's prefix."
     if case.wrapped and not case.prefixed:
@@ -112,7 +135,11 @@ def load_weights(trial: Trial) -> None:
     width = trial.randint(2, 5)
     cases = _cases(trial, width)
     # Nothing is special about the first case, so an error there shows the student's line.
-    by_case = trial.run_each(_load, [(case, width, case is not cases[0]) for case in cases])
+    args = [
+        (_model(case.layers, width, case.variant), case.wrapped, case.state, case is not cases[0])
+        for case in cases
+    ]
+    by_case = trial.run_each(_load, args)
     for rank, loads in enumerate(zip(*by_case, strict=True)):
         for case, load in zip(cases, loads, strict=True):
             if case.flaw:
@@ -121,11 +148,12 @@ def load_weights(trial: Trial) -> None:
                 continue
             if load.error:
                 raise Wrong(_refusal(case, load), str(case), load.error)
-            if not load.loaded:
+            if not _same(load.model_afterwards, case.values):
                 raise Wrong(
                     "it raises no error, but the model doesn't get the values.",
                     str(case),
-                    f"On rank {rank}, parameters or buffers were left as they were.",
+                    f"On rank {rank}, a parameter or a buffer then had other values than the "
+                    "state's, or fewer of their digits.",
                 )
             if not load.kept_parameters:
                 raise Wrong(
@@ -133,9 +161,11 @@ def load_weights(trial: Trial) -> None:
                     "DDP and the optimizer hold on to the old ones, so the new ones wouldn't be "
                     "trained. Copy into the parameters that are there.",
                 )
-            if set(load.keys_afterwards) != set(case.state):
+            if not _same(load.state_afterwards, case.state):
                 raise Wrong(
                     "it changes the caller's dict.",
-                    f"Afterwards, its first key was {next(iter(load.keys_afterwards), None)!r} "
-                    f"and not {next(iter(case.state))!r}.",
+                    str(case),
+                    f"Afterwards, its first key was {next(iter(load.state_afterwards), None)!r}."
+                    if load.state_afterwards.keys() != case.state.keys()
+                    else "Afterwards, it had the same keys and other values.",
                 )

@@ -52,7 +52,7 @@ def _wrong_batches(got: Batches, whole: Batches, first_epoch: Batches, done: int
         return "the samples are right, but not the batches' sizes."
     if samples == order[done:]:
         return "it skips `done` samples, and not `done` batches."
-    if samples == order[len(order) - len(samples) :]:
+    if samples and samples == order[len(order) - len(samples) :]:
         return "it skips the wrong number of samples."
     return "these aren't the batches that DistributedSampler had left for this rank."
 
@@ -71,9 +71,11 @@ def rest_of_epoch(trial: Trial) -> None:
     size = (batch_size * (steps - 1) + 2) * trial.world_size - 1  # padded, with a short last batch
     epoch = trial.randint(1, 9)
     places = [(0, 0), (epoch, 0), (epoch, 2), (0, 1), (epoch + 1, steps - 1), (epoch, steps)]
-    by_place = trial.run_each(_resume, [(size, batch_size, *place) for place in places])
-    for rank, rests in enumerate(zip(*by_place, strict=True)):
-        for (epoch, done), (batches, reads, disturbed) in zip(places, rests, strict=True):
+    cases = [(size, batch_size, *place) for place in places]
+    cases.append((batch_size * steps * trial.world_size, batch_size, trial.randint(10, 999), 3))
+    by_case = trial.run_each(_resume, cases, nodes=trial.nodes)
+    for rank, rests in enumerate(zip(*by_case, strict=True)):
+        for (size, _, epoch, done), (batches, reads, disturbed) in zip(cases, rests, strict=True):
             when = f"With epoch={epoch}, done={done} and batch_size={batch_size}, rank {rank}"
             if isinstance(batches, str):
                 seen = f"{when} returned a value of type {batches}."

@@ -3,14 +3,19 @@
 import io
 import pickle
 import random
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from ddpgrade.exercises.lesson07_checkpoints.job import seed_by_rank
+from ddpgrade.exercises.lesson07_checkpoints.job import seed_by_rank, seed_of
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, killed, raised
 
 Draws = dict[str, float]
+
+_SAVES = 3
+_NEW_JOBS_SEED = 0
 
 # Given a slice, PyTorch reads from the wrong address, and either crashes or finds nonsense.
 STATE_IN_A_SLICE = Crash(
@@ -22,31 +27,39 @@ STATE_IN_A_SLICE = Crash(
 )
 
 
-def draw() -> Draws:
-    """The next number from each global generator."""
-    return {"PyTorch": torch.rand((), dtype=torch.float64).item(), "Python": random.random()}
+def draw(generator: torch.Generator | None = None, python: Any = random) -> Draws:
+    """The next number from each generator: by default, the global ones.
+
+    `gauss` makes two numbers at a time, and keeps the second in the generator's state.
+    """
+    return {
+        "PyTorch": torch.rand((), dtype=torch.float64, generator=generator).item(),
+        "Python": python.random() + python.gauss(),
+    }
 
 
-def _save(answer: Answer, seed: int) -> tuple[bytes, list[Draws], Draws]:
-    """The file's contents, the rank's draws up to the one after the save, and what it got then."""
-    seed_by_rank(seed)
-    expected = [draw() for _ in range(4)]
+def _draws_after(seed: int, count: int) -> list[Draws]:
+    generators = torch.Generator().manual_seed(seed), random.Random(seed)
+    return [draw(*generators) for _ in range(count)]
+
+
+def _save(answer: Answer, seed: int) -> tuple[bytes, Draws]:
+    """On rank 0 the file's contents, and on every rank what it draws after the save."""
     seed_by_rank(seed)
     states, file = answer(), io.BytesIO()
-    for _ in expected[:-1]:  # as in training, one object is asked again and again
+    for _ in range(_SAVES):  # as in training, one object is asked again and again
         draw()
         state = states.state_dict()
-    torch.save(state, file)
-    return file.getvalue(), expected, draw()
+    if dist.get_rank() == 0:
+        torch.save(state, file)
+    return file.getvalue(), draw()
 
 
-def _load(answer: Answer, saved: bytes) -> tuple[Draws, Draws]:
-    """What the rank draws after loading, and what it would have drawn without."""
-    seed_by_rank(-1)
-    untouched = draw()
-    seed_by_rank(-1)
+def _load(answer: Answer, saved: bytes) -> Draws:
+    """What the rank draws after loading."""
+    seed_by_rank(_NEW_JOBS_SEED)
     answer().load_state_dict(torch.load(io.BytesIO(saved)))
-    return draw(), untouched
+    return draw()
 
 
 def _require_loadable(saved: bytes) -> None:
@@ -69,9 +82,8 @@ def _mistake(name: str, rank: int, got: float, untouched: float, by_rank: list[l
         return f"{name}'s generator goes back to its seed, and not to where it had got to."
     if got in by_rank[rank]:
         return "the state is that of an earlier call."
-    for other, draws in enumerate(by_rank):
-        if got == draws[-1]:
-            return f"rank {rank} goes on with rank {other}'s random numbers."
+    if any(got == draws[-1] for draws in by_rank):
+        return "a rank goes on with another rank's random numbers."
     return f"{name}'s generator doesn't go on from where it was."
 
 
@@ -85,9 +97,11 @@ def _mistake(name: str, rank: int, got: float, untouched: float, by_rank: list[l
     ],
 )
 def rng_states(trial: Trial) -> None:
-    saves = trial.run(_save, trial.seed, nodes=trial.nodes).results
-    for rank, (_, expected, got) in enumerate(saves):
-        if got != expected[-1]:
+    seed = trial.randint(1, 999_999)
+    expected = [_draws_after(seed_of(rank, seed), _SAVES + 1) for rank in trial.ranks]
+    saves = trial.run(_save, seed, nodes=trial.nodes).results
+    for rank, (_, got) in enumerate(saves):
+        if got != expected[rank][-1]:
             raise Wrong(
                 "saving changes the random numbers.",
                 f"After state_dict(), rank {rank} didn't draw what it would have drawn without it.",
@@ -95,9 +109,10 @@ def rng_states(trial: Trial) -> None:
     saved = saves[0][0]
     _require_loadable(saved)
     loads = trial.run(_load, saved, nodes=trial.nodes, crashes=[STATE_IN_A_SLICE]).results
-    for rank, (got, untouched) in enumerate(loads):
-        for name in got:
-            by_rank = [[draws[name] for draws in expected] for _, expected, _ in saves]
+    for rank, got in enumerate(loads):
+        (untouched,) = _draws_after(seed_of(rank, _NEW_JOBS_SEED), 1)
+        for name in untouched:
+            by_rank = [[draws[name] for draws in own] for own in expected]
             if got[name] != by_rank[rank][-1]:
                 raise Wrong(
                     _mistake(name, rank, got[name], untouched[name], by_rank),

@@ -1,9 +1,9 @@
 """`save_atomically`: whenever the writer dies, the file is the old checkpoint or the new one."""
 
+import io
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,58 +13,79 @@ import torch.distributed as dist
 from ddpgrade.exercises.lesson07_checkpoints import killing
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.expect import expect
+from ddpgrade.kit.pacing import let_the_others_run, shorten_sleeps
 
 State = dict[str, Any]
-
-_SLOW_DISK_SECONDS = 0.1  # long enough for a rank that doesn't wait to be seen not waiting
 
 
 class Rename(NamedTuple):
     """How things stood just before a file was given the checkpoint's name."""
 
-    from_its_folder: bool
+    from_its_folder: bool  # and so was every file that had been copied or renamed until then
     had_a_checkpoint: bool
 
 
-def _holds(path: Path, state: State) -> bool:
+def _state(trial: Trial, size: int) -> State:
+    weights = trial.randn(size)
+    return {"step": trial.randint(1, 9999), "weights": weights, "sums": [weights[:9].double() / 3]}
+
+
+def _same(found: Any, state: Any) -> bool:
+    if isinstance(state, dict):
+        return len(found) == len(state) and all(_same(found[key], state[key]) for key in state)
+    if isinstance(state, list):
+        return all(_same(*pair) for pair in zip(found, state, strict=True))
+    if isinstance(state, torch.Tensor):
+        return found.dtype == state.dtype and torch.equal(found, state)
+    return bool(found == state)
+
+
+def _contents(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _holds(contents: bytes, state: State) -> bool:
     try:
-        found = torch.load(path)
-        return found["step"] == state["step"] and torch.equal(found["weights"], state["weights"])
+        return _same(torch.load(io.BytesIO(contents), weights_only=True), state)
     except Exception:  # a cut file raises any of several kinds
         return False
 
 
 def _save(
     answer: Answer, state: State, path: Path, fatal_size: int | None = None
-) -> tuple[bool, list[Rename]]:
-    """Whether this rank found the state at `path` when its call returned, and how it got there."""
-    renames = []
+) -> tuple[bytes, list[Rename]]:
+    """What this rank found at `path` when its call returned, and how it got there."""
+    renames, sources = [], []
 
     def watch(event: str, details: tuple[Any, ...]) -> None:
-        if event == "os.rename":  # os.replace, Path.replace and shutil.move all come through here
+        if event in ("os.rename", "shutil.copyfile"):  # os.replace and shutil.move are renames
             source, target = (Path(os.path.abspath(os.fsdecode(name))) for name in details[:2])
-            if target == path:
-                time.sleep(_SLOW_DISK_SECONDS)
-                renames.append(Rename(source.is_relative_to(path.parent), path.exists()))
+            sources.append(source)
+            if event == "os.rename" and target == path:
+                let_the_others_run()
+                inside = all(source.is_relative_to(path.parent) for source in sources)
+                renames.append(Rename(inside, path.exists()))
 
     dist.barrier()  # nobody dies while another rank is still joining the group
     sys.addaudithook(watch)
+    shorten_sleeps()
     killing.let_only_rank_0_write()
     if fatal_size and dist.get_rank() == 0:
         killing.die_after_writing(fatal_size)
     answer(state, path)
-    return _holds(path, state), renames
+    return _contents(path), renames
 
 
 def _require_saved(trial: Trial, state: State, path: Path) -> tuple[list[bool], list[Rename]]:
-    run = trial.run(_save, state, path, crashes=[killing.OTHER_WRITER])
-    if not _holds(path, state):
+    """Whether each rank found the state when its call returned, and rank 0's renames."""
+    run = trial.run(_save, state, path, nodes=trial.nodes, crashes=[killing.OTHER_WRITER])
+    if not _holds(_contents(path), state):
         raise Wrong(
             "the state doesn't end up at `path`.",
             f"After the call, the folder held {sorted(os.listdir(path.parent))}, and "
-            f"torch.load of {path.name!r} didn't give the state.",
+            f"torch.load of {path.name!r} didn't give the state as it was.",
         )
-    return [found for found, _ in run.results], run.results[0][1]
+    return [_holds(found, state) for found, _ in run.results], run.results[0][1]
 
 
 @exercise(
@@ -79,14 +100,14 @@ def _require_saved(trial: Trial, state: State, path: Path) -> tuple[list[bool], 
 def save_atomically(trial: Trial) -> None:
     killing.require_signals()
     size = trial.randint(300, 600)
-    old, new = ({"step": step, "weights": trial.randn(size)} for step in (100, 200))
+    old, new = _state(trial, size), _state(trial, size)
     with tempfile.TemporaryDirectory(prefix="ddplab-") as folder:
         path = Path(folder).resolve() / f"run-{size}.pt"
-        _, first_renames = _require_saved(trial, old, path)
+        found_first, first_renames = _require_saved(trial, old, path)
 
         killed = trial.run_until_killed(_save, new, path, path.stat().st_size // 2)
         expect(killed, "it saves only once.", "With a file at `path`, a second call wrote nothing.")
-        if not _holds(path, old):
+        if not _holds(_contents(path), old):
             left = "was cut short and can't be loaded" if path.exists() else "was gone"
             raise Wrong(
                 "a kill in the middle of a save destroys the last checkpoint.",
@@ -126,8 +147,8 @@ def save_atomically(trial: Trial) -> None:
             "With no file at `path` yet, it wrote to `path` itself.",
             "A kill would leave half a file there, which every restart would try to load.",
         )
-    if not all(found):
+    if not all(found_first + found):
         raise Wrong(
             "some ranks return before the file is in place.",
-            "A rank that loaded `path` straight after its call returned got the old checkpoint.",
+            "A rank that loaded `path` straight after its call returned didn't get the new state.",
         )

@@ -68,18 +68,19 @@ def train_resumably(trial: Trial) -> None:
     job = make_job(trial)
     with tempfile.TemporaryDirectory(prefix="ddplab-") as folder:
         crashes = [killing.OTHER_WRITER, SAVING_ALONE]
-        straight = trial.run(train_straight, job, _new_path(folder), crashes=crashes).results
+        path, nodes = _new_path(folder), trial.nodes
+        straight = trial.run(train_straight, job, path, nodes=nodes, crashes=crashes).results
         _require_plain_training(straight, job)
 
         # One job meets all the kills. After each, a copy of its checkpoint is run to the end.
         path = _new_path(folder)
         for kill in _kills(job):
-            killed = trial.run_until_killed(train, job, path, kill)
+            killed = trial.run_until_killed(train, job, path, kill, nodes=nodes)
             seen = f"It never {'saved after' if kill.in_save else 'took'} step {kill.step}."
             expect(killed, "a resumed run leaves out steps or saves.", seen)
             _require_whole(path, kill)
             copy = shutil.copyfile(path, _new_path(folder))
-            resumed = trial.run(train, job, copy, crashes=[OUT_OF_STEP])
+            resumed = trial.run(train, job, copy, nodes=nodes, crashes=[OUT_OF_STEP])
             _require_resumed(resumed.results, straight, job, kill)
         _require_saves_on_time(straight[0], job)
 
@@ -153,7 +154,8 @@ def _require_plain_training(got: Histories, job: TrainingJob) -> None:
             raise Wrong(
                 "it doesn't train as the plain loop does.",
                 f"{when}, the batches and learning rates were right, but not the last weights.",
-                "Check zero_grad, backward and step, and that the forward pass uses the wrapper.",
+                "Check zero_grad, the criterion, backward and step, and that the forward pass uses "
+                "the wrapper.",
             )
     steps = [step for own in got for step in own.steps]
     torch_states = {step.torch_state for step in steps}
