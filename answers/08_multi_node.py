@@ -140,7 +140,17 @@ def fetch_with_the_barrier_inside(path, download):
         dist.barrier()
 
 
-@wrong("fetch_once", "already there")
+@wrong("fetch_once", "spoils a file that was already there")
+def fetch_after_emptying_the_file(path, download):
+    if leads_node():
+        if path.exists():
+            path.write_bytes(b"")
+        else:
+            download(path)
+    dist.barrier()
+
+
+@wrong("fetch_once", "downloads a file that is already there")
 def fetch_regardless(path, download):
     if leads_node():
         download(path)
@@ -203,6 +213,21 @@ def identity_without_slurm(env):
 def identity_by_node(env):
     by_node = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_NTASKS")
     return first_set(env, ("RANK", TORCHRUN), ("SLURM_STEP_ID", by_node))
+
+
+@wrong("find_identity", "for a process that is alone")
+def identity_taking_rank_0_for_unset(env):
+    identity = identity_from_a_table(env)
+    return identity if identity[0] else (0, 0, 1)
+
+
+@wrong("find_identity", "the agent's numbers")
+def identity_from_the_first_number_above_0(env):
+    step = env if "SLURM_STEP_ID" in env else {}
+    return tuple(
+        int(env.get(ours, 0)) or int(step.get(theirs, alone))
+        for ours, theirs, alone in zip(TORCHRUN, SLURM, "001", strict=True)
+    )
 
 
 @wrong("find_identity", "isn't always there")
@@ -309,9 +334,9 @@ def gpus_always_listed(host, visible, index):
     return repeated((host, visible.split(",")[index]))
 
 
-def ported(model, path, download, save, left=None):
+def ported(model, path, download, save, left=None, init_method=None):
     """The repaired script, but for the one fault that is `left`."""
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", init_method)
     rank, world_size = dist.get_rank(), dist.get_world_size()
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     (fetch_on_rank_0 if left == "download" else fetch_under_a_lock)(path, download)
@@ -371,6 +396,17 @@ def main_meeting_at_localhost(*args):
     ported(*args)
 
 
+@wrong("cluster_main", "overwrites the launcher's MASTER_ADDR")
+def main_meeting_at_a_fixed_url(*args):
+    place = "{MASTER_PORT}?rank={RANK}&world_size={WORLD_SIZE}".format_map(os.environ)
+    ported(*args, init_method=f"tcp://127.0.0.1:{place}")
+
+
+@wrong("cluster_main", "a tensor of float64")
+def main_saving_in_another_dtype(model, path, download, save):
+    ported(model, path, download, lambda state: save({k: v.double() for k, v in state.items()}))
+
+
 @wrong("cluster_main", "before its node has all of it")
 def main_downloading_on_rank_0(*args):
     ported(*args, left="download")
@@ -381,7 +417,7 @@ def main_sharding_by_node(*args):
     ported(*args, left="sampler")
 
 
-@wrong("cluster_main", "the global batch is")
+@wrong("cluster_main", "the global batch isn't 48")
 def main_with_a_batch_for_each_node(*args):
     ported(*args, left="batch")
 

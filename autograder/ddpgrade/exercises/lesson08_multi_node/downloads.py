@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,8 @@ import torch.distributed as dist
 
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, hangs
+from ddpgrade.kit.pacing import let_the_others_run, shorten_sleeps
 from ddpgrade.kit.words import listed, name_ranks
-
-CONNECT_SECONDS, DOWNLOAD_SECONDS = 0.1, 0.15
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,8 @@ class Disks:
     def path(self, node: int) -> Path:
         return self.folder / f"node-{node}" / "data.pt"
 
-    def has_file(self, node: int) -> bool:
-        return self.path(node).exists() and self.path(node).read_bytes() == self.content
+    def read(self, node: int) -> bytes:
+        return self.path(node).read_bytes() if self.path(node).is_file() else b""
 
     def ranks(self, node: int) -> list[int]:
         return [rank for rank, own in enumerate(self.node_of) if own == node]
@@ -59,18 +57,16 @@ class SlowDownload:
     def __init__(self, content: bytes) -> None:
         self.calls = 0
         self._content = content
-        self._sleep = sleep = time.sleep
-        # So that an answer can't sit the download out with a sleep of its own. Polling works.
-        time.sleep = lambda seconds: sleep(min(float(seconds), 0.01))
+        shorten_sleeps()
 
     def __call__(self, path: str | os.PathLike[str]) -> None:
         self.calls += 1
         half = len(self._content) // 2
         # Else the first rank to look would make the file at once, and the rest would not download.
-        self._sleep(CONNECT_SECONDS)
+        let_the_others_run()
         with open(path, "wb", buffering=0) as file:
             file.write(self._content[:half])
-            self._sleep(DOWNLOAD_SECONDS)
+            let_the_others_run()
             file.write(self._content[half:])
 
 
@@ -86,8 +82,8 @@ def expect_no_spare_download(disks: Disks, calls_by_rank: Sequence[int]) -> None
             raise Wrong("a node downloads more than once.", str(disks), seen)
 
 
-def _fetch(answer: Answer, disks: Disks) -> tuple[int, bool]:
-    """How often this rank downloaded, and whether its node's file was complete afterwards."""
+def _fetch(answer: Answer, disks: Disks) -> tuple[int, bytes]:
+    """How often this rank downloaded, and what its node's file held afterwards."""
     node = disks.node_of[dist.get_rank()]
     os.environ.update(  # by hand, since `launch` makes only nodes of equal size
         GROUP_RANK=str(node),
@@ -98,7 +94,7 @@ def _fetch(answer: Answer, disks: Disks) -> tuple[int, bool]:
     download = SlowDownload(disks.content)
     dist.barrier()  # so that ranks which all look for the file look at the same time
     answer(disks.path(node), download)
-    return download.calls, disks.has_file(node)
+    return download.calls, disks.read(node)
 
 
 @exercise(
@@ -122,18 +118,22 @@ def fetch_once(trial: Trial) -> None:
             mistake = "some ranks wait in a collective that others skip."
             advice = "Can the ranks differ on the condition that leads to that line?"
             skips = Crash(hangs, mistake, advice, show="all", given=str(disks))
-            calls, complete = zip(*trial.run(_fetch, disks, crashes=[skips]).results, strict=True)
+            calls, found = zip(*trial.run(_fetch, disks, crashes=[skips]).results, strict=True)
             expect_no_spare_download(disks, calls)
-            if not all(complete):
-                raise _missing_file(disks, complete.index(False), calls)
+            for rank, node in enumerate(node_of):
+                if not found[rank] == disks.read(node) == content:
+                    raise _missing_file(disks, rank, calls)
 
 
 def _missing_file(disks: Disks, rank: int, calls_by_rank: Sequence[int]) -> Wrong:
     node, callers = disks.node_of[rank], [r for r, count in enumerate(calls_by_rank) if count]
-    if disks.has_file(node):
+    if disks.read(node) == disks.content:
         seen = f"When it returned on rank {rank}, the download was still under way."
         advice = "A download takes as long as it takes, and the file exists from its first byte."
         return Wrong("a rank goes on before its node's file is complete.", str(disks), seen, advice)
+    if node in disks.stocked:
+        seen = f"Afterwards, node {node}'s was missing or held something else."
+        return Wrong("it spoils a file that was already there.", str(disks), seen)
     if not callers:
         advice = "Is your condition ever true? The values of os.environ are strings."
         return Wrong("nobody downloads the file.", str(disks), f"No rank called download. {advice}")

@@ -27,6 +27,7 @@ def rank_block(trial: Trial) -> None:
     stages = [
         (letters, [trial.randint(2, 8)] * count, in_order, "those aren't this host's ranks."),
         (letters, sizes, in_order, "it goes wrong when the nodes differ in size."),
+        (letters, sizes[::-1], in_order, "it goes wrong when the nodes differ in size."),
         (letters, sizes, in_order[::-1], "it goes by the order of arrival."),
         (letters, sizes, shuffled, "it goes by the order of arrival."),
         (numbered, sizes, shuffled, "it doesn't sort the names as text."),
@@ -73,9 +74,8 @@ class Start(NamedTuple):
         return {"LANG": "C"} | {name: str(value) for name, value in self.variables.items()}
 
 
-def _starts(node: int, nodes: int, per_node: int, job: int) -> Iterator[Start]:
+def _starts(node: int, local: int, nodes: int, per_node: int, job: int) -> Iterator[Start]:
     """The variables are those of Slurm 22.05, which tests/cluster compares with the real thing."""
-    local = per_node - 1 - node % 2
     rank, world = node * per_node + local, nodes * per_node
     place = rank, local, world
     torchrun = {"RANK": rank, "LOCAL_RANK": local, "WORLD_SIZE": world}
@@ -94,7 +94,9 @@ def _starts(node: int, nodes: int, per_node: int, job: int) -> Iterator[Start]:
         yield Start("`srun python`", slurm(*place, step), place, "it misreads srun's variables.")
     mistake = "it takes the agent's numbers for the rank's."
     advice = "Both sets of variables are there. Which process was Slurm counting?"
-    yield Start("`srun torchrun`", slurm(node, 0, nodes, step=0) | torchrun, place, mistake, advice)
+    for agent in (node, nodes - 1 - node):  # Slurm and torchrun needn't order the nodes alike
+        variables = slurm(agent, 0, nodes, step=0) | torchrun
+        yield Start("`srun torchrun`", variables, place, mistake, advice)
     mistake = "it would wait for tasks that were never started."
     advice = "The job has room for more tasks, but only srun starts them. How can you tell?"
     yield Start("`python` in a batch script", slurm(0, 0, world), ALONE, mistake, advice)
@@ -111,8 +113,13 @@ def _starts(node: int, nodes: int, per_node: int, job: int) -> Iterator[Start]:
     ],
 )
 def find_identity(trial: Trial) -> None:
-    nodes, per_node, job = trial.world_size, trial.randint(4, 8), trial.randint(1000, 9999)
-    cases = list(zip(*(_starts(node, nodes, per_node, job) for node in range(nodes)), strict=True))
+    nodes = trial.world_size + trial.randint(0, 60)
+    per_node, job = trial.randint(4, 8), trial.randint(1000, 9999)
+    played = [0, *range(nodes - trial.world_size + 1, nodes)]  # the node that each rank stands on
+    cases: list[tuple[Start, ...]] = []
+    for local_ranks in ([per_node - 1 - node % 2 for node in played], [0] * len(played)):
+        places = zip(played, local_ranks, strict=True)
+        cases += zip(*(_starts(*place, nodes, per_node, job) for place in places), strict=True)
     envs = [(PerRank(start.env() for start in by_node),) for by_node in cases]
     by_case = trial.call_each(envs, crashes=[MISSING_VARIABLE])
     for results in by_case:
@@ -120,13 +127,14 @@ def find_identity(trial: Trial) -> None:
         for result in results:
             seen = f"It returned {brief(result)}. The values of an environment are strings."
             expect(list(map(type, result)) == [int] * 3, "it must return three ints.", seen)
-    if all(results == [(rank, rank, nodes) for rank in trial.ranks] for results in by_case):
+    own = [(rank, rank, trial.world_size) for rank in trial.ranks]
+    if all(results == own for results in by_case):
         seen = "Whatever it was given, it returned the numbers of the process that it ran in."
         raise Wrong("it doesn't look at `env`.", seen)
     for by_node, results in zip(cases, by_case, strict=True):
-        for node in reversed(range(nodes)):  # on the first node, rank and local rank are equal
-            if results[node] != by_node[node].identity:
-                raise _wrong_identity(by_node[node], results[node])
+        for rank in reversed(trial.ranks):  # on the first node, rank and local rank are equal
+            if results[rank] != by_node[rank].identity:
+                raise _wrong_identity(by_node[rank], results[rank])
 
 
 def _wrong_identity(start: Start, result: Identity) -> Wrong:
@@ -143,6 +151,7 @@ def _wrong_identity(start: Start, result: Identity) -> Wrong:
 
 
 GpuChoice = tuple[str, str | None, int]  # host, CUDA_VISIBLE_DEVICES, index
+_MIXED_CASES = 12
 MEETS_NONE = Crash(
     raised("'NoneType' object"),
     "it trips over a None.",
@@ -183,6 +192,22 @@ def _gpu_cases(trial: Trial) -> Iterator[tuple[list[GpuChoice], list[int], str]]
     if len(ranks) >= 4:
         other = (f"{host}-b", "2,3", 1)  # in turns, so that a list made GPU by GPU is out of order
         yield [spare, other, spare, other, *apart[4:]], [0, 1, 2, 3], "it misses a clash."
+    for _ in range(_MIXED_CASES):
+        yield *_mixed_case(trial, host), "it lists the wrong ranks."
+
+
+def _mixed_case(trial: Trial, host: str) -> tuple[list[GpuChoice], list[int]]:
+    """Ranks that are dealt to random GPUs of two hosts, and each see theirs in a way of its own."""
+    choices: list[GpuChoice] = []
+    users: dict[tuple[str, int], list[int]] = {}
+    count = trial.world_size // 2 + 1  # of GPUs on a host
+    for rank in trial.ranks:
+        name, gpu = f"{host}-{trial.randint(0, 1)}", trial.randint(0, count - 1)
+        users.setdefault((name, gpu), []).append(rank)
+        order = trial.randperm(count + 1)
+        listing = (name, ",".join(map(str, order)), order.index(gpu))
+        choices.append(listing if trial.randint(0, 2) else (name, None, gpu))
+    return choices, sorted(rank for ranks in users.values() if len(ranks) > 1 for rank in ranks)
 
 
 @exercise(

@@ -5,10 +5,11 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,7 @@ from ddpgrade.kit.crashes import LaunchError
 from ddpgrade.kit.expect import close, expect
 from ddpgrade.kit.training import Batch, trained
 from ddpgrade.kit.words import brief, name_ranks
+from ddplab.instrument.patching import patch
 
 GLOBAL_BATCH, EPOCHS, LR = 48, 3, 0.2
 TORCHRUN_WORLD_SIZE = 4  # at which two real agents run it too
@@ -53,7 +55,16 @@ def _main(answer: Answer, model: nn.Module, disks: Disks) -> RankActions:
         if torch.is_grad_enabled():
             history.batches.append(args[0][:, 0].tolist())
 
+    def noting_the_host(init: Callable[..., None]) -> Callable[..., None]:
+        def join(backend: Any = None, init_method: Any = None, *args: Any, **options: Any) -> None:
+            if (url := urlsplit(init_method or "")).scheme == "tcp" and url.hostname != master:
+                history.moved_master = url.hostname
+            init(backend, init_method, *args, **options)
+
+        return join
+
     model.register_forward_pre_hook(note)
+    patch("torch.distributed:init_process_group", noting_the_host)
     path = disks.path(int(os.environ["GROUP_RANK"]))
     answer(model, path, download, lambda state: history.saved.append(copy.deepcopy(state)))
     history.downloads, history.still_joined = download.calls, dist.is_initialized()
@@ -114,8 +125,8 @@ def _judge(disks: Disks, ranks: list[RankActions], alone: nn.Module) -> None:
         if own.moved_master:
             raise Wrong(
                 "it overwrites the launcher's MASTER_ADDR.",
-                f"Rank {rank} set it to {own.moved_master!r}. That works here, where the nodes "
-                "are one machine. Where would a rank on a second machine look for the store?",
+                f"Rank {rank} put {own.moved_master!r} in its place. That works here, where the "
+                "nodes are one machine. Where would a rank on a second machine look for the store?",
             )
     expect_no_spare_download(disks, [own.downloads for own in ranks])
     _judge_samples(disks, ranks)
@@ -149,14 +160,18 @@ def _judge_samples(disks: Disks, ranks: list[RankActions]) -> None:
 
 def _judge_weights(saved: Any, expected: dict[str, Tensor], ranks: list[RankActions]) -> None:
     if not isinstance(saved, dict) or saved.keys() != expected.keys():
-        got = f"the keys {brief(list(saved))}" if isinstance(saved, dict) else type(saved).__name__
+        got = f"the keys {brief(list(saved))}" if isinstance(saved, dict) else brief(saved)
         raise Wrong("it must save the plain model's state dict.", f"save was given {got}.")
+    for name, value in saved.items():
+        if not isinstance(value, Tensor) or value.dtype != expected[name].dtype:
+            seen = f"Under {name!r}, save was given {brief(value)}."
+            raise Wrong("it must save the plain model's state dict.", seen)
     if all(close(saved[name], expected[name]) for name in expected):
         return
     sizes = [len(own.batches[0]) if own.batches else 0 for own in ranks]
     if sum(sizes) != GLOBAL_BATCH:
         seen = f"In the first step the ranks took {sizes} samples. How many ranks share a batch?"
-        raise Wrong(f"the global batch is {sum(sizes)}, not {GLOBAL_BATCH}.", seen)
+        raise Wrong(f"the global batch isn't {GLOBAL_BATCH}.", seen)
     raise Wrong(
         "the saved weights aren't those of one process.",
         "The samples are shared out properly. Compare the rest with one_machine_main: the "
