@@ -231,7 +231,7 @@ for requirement in (*BY_LAUNCH, "main_torchrun"):
 
 
 @right("main_files")
-@right("main_resume")
+@wrong("main_resume", "a kill can leave one of them newer than the rest")
 class EachRankSavesItsOwn(Usual):
     def checkpoint_file(self):
         return self.args.out / f"checkpoint-{self.rank}.pt"
@@ -243,6 +243,39 @@ class EachRankSavesItsOwn(Usual):
         if self.writes() or path == self.checkpoint_file():
             torch.save(value, path.with_suffix(".draft"))
             path.with_suffix(".draft").replace(path)
+
+
+@wrong("main_resume", "a kill can leave one of them newer than the rest")
+class EachRankSavesItsOwnInPlace(EachRankSavesItsOwn):
+    def save(self, path, value):
+        if self.writes() or path == self.checkpoint_file():
+            torch.save(value, path)
+        dist.barrier()
+
+
+@wrong("main_resume", "a kill can leave one of them newer than the rest")
+class SavesTheOptimizerApart(Usual):
+    restored = ("model", "scheduler")
+
+    def checkpoint(self):
+        super().checkpoint()
+        self.save(self.args.out / "optimizer.pt", self.optimizer.state_dict())
+
+    def resume(self):
+        super().resume()
+        if self.step:
+            self.optimizer.load_state_dict(torch.load(self.args.out / "optimizer.pt"))
+
+
+@right("main_files")
+@right("main_resume")
+class AlsoKeepsEveryCheckpoint(Usual):
+    """Two files at each save, of which a restart needs only one."""
+
+    def checkpoint(self):
+        (self.args.out / "history").mkdir(exist_ok=True)
+        self.save(self.args.out / "history" / f"{self.step}.pt", self.model.state_dict())
+        super().checkpoint()
 
 
 # The same weights. A script that has them wrong can still meet the other requirements.
@@ -305,6 +338,15 @@ class DividesTheLoss(Usual):
         (loss / self.ranks).backward()
 
 
+@wrong("main_files", "doesn't train on the script's loss")
+@wrong("main_resume", "doesn't train on the script's loss")
+class MakesUpItsLabels(Usual):
+    def sampler(self):
+        images, labels = self.train_set.tensors
+        self.train_set.tensors = images, torch.zeros_like(labels)
+        return super().sampler()
+
+
 @wrong("main_weights", "Does every forward pass go through the wrapper?")
 class BypassesTheWrapper(Usual):
     def train(self, epoch):
@@ -348,6 +390,25 @@ class OwnTrainingLoss(Usual):
         return self.train_loss / len(self.train_set)
 
 
+@wrong("main_scores", "is rounded")
+class RoundsToFiveDecimals(Usual):
+    def scores(self):
+        return {name: round(value, 5) for name, value in super().scores().items()}
+
+
+@wrong("main_scores", "with a test set of 2 samples")
+class NeedsASampleOnEachRank(Usual):
+    def test_mean(self, values):
+        return self.summed(values.float().mean() * len(values)) / len(self.test_set)
+
+
+@wrong("main_scores", "it would hang")
+class SumsAfterEachBatch(Usual):
+    def test_mean(self, values):
+        sums = [self.summed(batch.sum()) for batch in values.split(self.batch_size())]
+        return sum(sums) / len(self.test_set)
+
+
 @wrong("main_scores", "it would hang")
 class SumsOnRankZero(Usual):
     def scores(self):
@@ -374,9 +435,29 @@ class EveryRankPrints(Usual):
         return True
 
 
+@wrong("main_files", "should be printed once")
+class PrintsEpochsFromZero(Usual):
+    def prints(self):
+        if self.rank == 0:
+            print(f"epoch {len(self.log) - 1}: done")
+
+
+@wrong("main_files", "That is checkpoints/latest.pt")
+class SavesInPlaceInASubfolder(Usual):
+    def checkpoint_file(self):
+        (self.args.out / "checkpoints").mkdir(exist_ok=True)
+        return self.args.out / "checkpoints" / "latest.pt"
+
+    def write(self, path, content):
+        if path == self.checkpoint_file():
+            path.write_bytes(content)
+        else:
+            super().write(path, content)
+
+
 @right("main_resume")
 @wrong("main_torchrun", "main_files must pass first")
-@wrong("main_files", "checkpoint.pt is written in place")
+@wrong("main_files", "a file in `args.out` is written in place")
 class SavesInPlace(Usual):
     def save(self, path, value):
         if self.writes():
@@ -412,10 +493,17 @@ class SavesTheWrapper(Usual):
         self.save(self.args.out / "model.pt", self.wrapped.state_dict())
 
 
-@wrong("main_files", "the log appears only at the end")
+@wrong("main_files", "isn't brought up to date after every epoch")
 class LogsAtTheEnd(Usual):
     def write(self, path, content):
         if path.name != "log.json" or len(self.log) == self.args.epochs:
+            super().write(path, content)
+
+
+@wrong("main_files", "isn't brought up to date after every epoch")
+class LogsEverySecondEpoch(Usual):
+    def write(self, path, content):
+        if path.name != "log.json" or len(self.log) % 2:
             super().write(path, content)
 
 

@@ -4,13 +4,13 @@ import re
 
 from ddpgrade.exercises.lesson12_capstone.job import EPOCHS, FinishedRun, same_weights, small_job
 from ddpgrade.exercises.lesson12_capstone.original import model_with
-from ddpgrade.exercises.lesson12_capstone.watching import Version, Writes, versions
+from ddpgrade.exercises.lesson12_capstone.watching import Version, Writes
 from ddpgrade.kit import Trial, Wrong, exercise
 from ddpgrade.kit.expect import expect
 from ddpgrade.kit.training import flat
-from ddpgrade.kit.words import name_ranks
+from ddpgrade.kit.words import counted, name_ranks
 
-_EPOCH_LINE = re.compile(r"\bepoch +\d+:")
+_EPOCH_LINE = re.compile(r"\bepoch +(\d+):")
 
 
 @exercise(
@@ -30,29 +30,45 @@ def main_files(trial: Trial) -> None:
 
 def judge_files(run: FinishedRun, nodes: int) -> None:
     writes = [history.writes for history in run.histories]
-    left = versions(run.out)
-    names = sorted({name for name, _ in left})
+    names = sorted({name for name, _ in run.left})
     for name in names:
         _judge_writers(name, writes, nodes)
-    counts = [len(_EPOCH_LINE.findall(text)) for text in run.output]
-    seen = f"In {EPOCHS} epochs, lines like `epoch 1: ...` were printed {counts} times, by rank."
-    expect(sum(counts) == EPOCHS, "each epoch's line should be printed once.", seen)
+    printed = [list(map(int, _EPOCH_LINE.findall(text))) for text in run.output]
+    if sorted(epoch for own in printed for epoch in own) != list(range(1, EPOCHS + 1)):
+        seen = f"Of {EPOCHS} epochs, these got a line like `epoch 1: ...`, by rank: {printed}."
+        raise Wrong("each epoch's line should be printed once.", seen)
     for name in names:
-        _judge_atomic(name, writes, left)
+        _judge_atomic(name, writes, run.left)
     run.log()  # reading it judges its form
     _judge_model(run)
-    # Seen during training, so the log of a job that dies is not lost with it.
-    if not any(name == "log.json" for each in writes for name, _ in each.seen):
-        raise Wrong("the log appears only at the end.", "The script writes it after every epoch.")
+    _judge_log_is_current(run)
+
+
+def _judge_log_is_current(run: FinishedRun) -> None:
+    """In the first step of an epoch, the rank that writes has the epoch before in the log."""
+    for epoch in range(1, EPOCHS):
+        step = len(run.steps) * epoch // EPOCHS
+        entries = max(history.logged[step] for history in run.histories)
+        expect(
+            entries >= epoch,
+            "the log isn't brought up to date after every epoch.",
+            f"When epoch {epoch + 1} had begun, log.json had {counted(entries, 'epoch')} in it.",
+            "A job that dies would take its results with it.",
+        )
+
+
+def _called(name: str) -> str:
+    """A mistake shows no name that the script chose. Its evidence does."""
+    return name if name in ("log.json", "model.pt") else "a file in `args.out`"
 
 
 def _judge_writers(name: str, writes: list[Writes], nodes: int) -> None:
     ranks = [r for r, each in enumerate(writes) if name in {*each.opened, *dict(each.renamed)}]
     if len(ranks) > 1:
         raise Wrong(
-            f"several ranks write {name}.",
-            f"{name_ranks(ranks).capitalize()} did. The job ran on {nodes} nodes, which all see "
-            "the same `args.out`.",
+            f"several ranks write {_called(name)}.",
+            f"{name_ranks(ranks).capitalize()} wrote {name}. The job ran on {nodes} nodes, which "
+            "all see the same `args.out`.",
         )
 
 
@@ -60,28 +76,34 @@ def _judge_atomic(name: str, writes: list[Writes], left: set[Version]) -> None:
     def contents(found: set[Version]) -> set[str]:
         return {digest for file, digest in found if file == name}
 
+    called = _called(name)
+    which = "" if called == name else f"That is {name}."
     renamed = contents(set().union(*(each.renamed for each in writes)))
     seen = contents(left.union(*(each.seen for each in writes)))
     if not renamed or any(name in each.opened for each in writes):
         raise Wrong(
-            f"{name} is written in place.",
+            f"{called} is written in place.",
+            which,
             "A job that is killed in the middle of that leaves half a file, and has lost the one "
             "from before.",
         )
     if seen - renamed:
         raise Wrong(
-            f"{name} changes after it has got its name.",
+            f"{called} changes after it has got its name.",
+            which,
             "It came to hold something that was not in the draft when that was renamed. Is the "
             "draft closed by then? Does another line write the file directly?",
         )
     if any(name in each.removed for each in writes):
         raise Wrong(
-            f"{name} is removed before it is replaced.",
+            f"{called} is removed before it is replaced.",
+            which,
             "A job that is killed between the two leaves no file at all.",
         )
     if any(name in each.from_elsewhere for each in writes):
         raise Wrong(
-            f"the draft of {name} is outside `args.out`.",
+            f"the draft of {called} is outside `args.out`.",
+            which,
             "On a cluster that is another file system, and a rename can't cross from one to the "
             "other.",
         )

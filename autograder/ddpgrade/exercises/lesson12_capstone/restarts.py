@@ -17,6 +17,7 @@ from ddpgrade.exercises.lesson12_capstone.job import (
     FinishedRun,
     SmallJob,
     distance,
+    finished_run,
     same_weights,
     small_job,
 )
@@ -26,10 +27,14 @@ from ddpgrade.exercises.lesson12_capstone.watching import (
     ScriptHistory,
     watch,
 )
-from ddpgrade.exercises.lesson12_capstone.weights_and_scores import judge_scores, judge_weights
+from ddpgrade.exercises.lesson12_capstone.weights_and_scores import (
+    judge_another_test_set,
+    judge_scores,
+    judge_weights,
+)
 from ddpgrade.kit import Trial, Wrong, exercise
 from ddpgrade.kit.expect import close, expect
-from ddpgrade.kit.words import name_ranks
+from ddpgrade.kit.words import listed, name_ranks
 
 
 @exercise(
@@ -51,6 +56,7 @@ def main_resume(trial: Trial) -> None:
 
 def judge_resume(job: SmallJob, undisturbed: FinishedRun) -> None:
     epoch, last = len(undisturbed.steps) // EPOCHS, job.trial.world_size - 1
+    _judge_kill_between_files(job, undisturbed, epoch)
     # A kill in training is neither just before a save nor just after one, or the verdict would
     # depend on how far the other ranks get.
     kills = [
@@ -79,6 +85,30 @@ def judge_resume(job: SmallJob, undisturbed: FinishedRun) -> None:
         _judge_kills(seldom, "seldom-killed-again", seldom.run("seldom-undisturbed"), kills)
 
 
+def _judge_kill_between_files(job: SmallJob, undisturbed: FinishedRun, epoch: int) -> None:
+    """A script that saves to several files is killed when one of them is new, and the rest old.
+
+    This comes first, since the other kills would part its files only now and then.
+    """
+    for steps in range(epoch + 1, 2 * epoch):
+        written = (each.writes.finished.get(steps, ()) for each in undisturbed.histories)
+        if len(files := frozenset[str]().union(*written)) > 1:
+            break
+    else:
+        return
+    kill = KillPoint(None, "between the writes of two files", steps, job.scratch / "parted", files)
+    try:
+        _judge_kills(job, "killed-between-files", undisturbed, [kill])
+    except Wrong as wrong:
+        if not kill.note.exists():  # the files have other names in each run, and nobody was killed
+            return
+        seen = (
+            f"After step {steps} it saves to {listed(sorted(files))}, and a kill can leave one of "
+            "them newer than the rest. One file is replaced in one move."
+        )
+        raise wrong.amended(after=[seen]) from None
+
+
 def _judge_kills(
     job: SmallJob, name: str, undisturbed: FinishedRun, kills: Sequence[KillPoint]
 ) -> None:
@@ -87,7 +117,7 @@ def _judge_kills(
         with restarts.explained():
             if not trial.run_until_killed(watch, args, kill, init=False, nodes=trial.nodes):
                 assert trial.last_run
-                restarts.end(FinishedRun(trial.last_run.results, trial.last_run.output, args.out))
+                restarts.end(finished_run(trial.last_run.results, trial.last_run.output, args.out))
                 return
             if not (kill and kill.note.exists()):
                 raise Wrong("a rank dies of a SIGKILL that the check didn't send.")
@@ -119,20 +149,21 @@ class Restarts:
             raise wrong.amended(prefix="after a kill, ", after=past) from None
 
     def died(self, kill: KillPoint) -> None:
-        self._follow(kill.rank, kill.history())
-        self._kills.append(
-            f"  rank {kill.rank} killed after step {self._done}, while {kill.moment}"
-        )
+        rank, history = kill.victim()
+        self._follow(rank, history)
+        self._kills.append(f"  rank {rank} killed after step {self._done}, while {kill.moment}")
 
     def end(self, run: FinishedRun) -> None:
         seen = f"It took only {len(run.steps)} steps. Meet main_weights first."
         expect(self._kills, "it ends before it can be interrupted.", seen)
-        killed_at = self._done
+        killed_at, steps = self._done, len(self._undisturbed.steps)
+        ends = []
         for rank, history in enumerate(run.histories):
             self._done = killed_at
             self._follow(rank, history)
-        if self._done != (steps := len(self._undisturbed.steps)):
-            raise Wrong("it stops too soon.", f"It ended after step {self._done} of {steps}.")
+            ends.append(self._done)
+        seen = f"It ended after step {min(ends)} of {steps}."
+        expect(min(ends) == steps, "it stops too soon.", seen)
         _judge_results(run, self._undisturbed)
 
     def _follow(self, rank: int, history: ScriptHistory) -> None:
@@ -231,7 +262,7 @@ def main_torchrun(trial: Trial) -> None:
             if kill.note.exists():
                 restarts.died(kill)
             with restarts.explained():
-                restarts.end(FinishedRun(outcome.results, outcome.output, args.out))
+                restarts.end(finished_run(outcome.results, outcome.output, args.out))
         except Wrong as wrong:
             advice = (
                 "With `launch` it was right. Here the ranks were on one node, and had torchrun's "
@@ -246,6 +277,7 @@ def _judge_by_launches(job: SmallJob) -> FinishedRun:
         judge_weights(run, job.alone())
     with _first("main_scores"):
         judge_scores(job, run)
+        judge_another_test_set(job)
     with _first("main_files"):
         judge_files(run, job.trial.nodes)
     with _first("main_resume"):

@@ -7,19 +7,20 @@ so contents are noted too: whatever was never renamed into place was written the
 
 import contextlib
 import hashlib
+import json
 import os
-import pickle
 import signal
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
@@ -29,10 +30,18 @@ from torch.optim.optimizer import (
 )
 
 from ddpgrade.exercises.lesson12_capstone.original import PIXELS
-from ddpgrade.kit import Answer
+from ddpgrade.kit import Answer, plain_data
 from ddpgrade.kit.training import flat
+from ddplab.instrument.patching import patch
 
-Version = tuple[str, str]  # a file's name, and a digest of its contents
+Version = tuple[str, str]  # a file's path within the folder, and a digest of its contents
+Moment = Literal[
+    "training",
+    "evaluating",
+    "about to write the log",
+    "about to write model.pt",
+    "between the writes of two files",
+]
 
 
 class OptimizerStep(NamedTuple):
@@ -46,13 +55,14 @@ class OptimizerStep(NamedTuple):
 
 @dataclass
 class Writes:
-    """What one rank did to the files at the top of the folder, and what it saw there."""
+    """What one rank did to the files in the folder, and what it saw there."""
 
     opened: set[str] = field(default_factory=set)  # for writing
     removed: set[str] = field(default_factory=set)
     renamed: set[Version] = field(default_factory=set)  # the new name, and what was in the draft
     from_elsewhere: set[str] = field(default_factory=set)  # the draft was outside the folder
     seen: set[Version] = field(default_factory=set)
+    finished: dict[int, set[str]] = field(default_factory=dict)  # no drafts; by steps taken
 
 
 @dataclass
@@ -62,19 +72,27 @@ class ScriptHistory:
     steps: list[OptimizerStep] = field(default_factory=list)
     scored: dict[int, list[int]] = field(default_factory=dict)  # test samples, by steps taken
     writes: Writes = field(default_factory=Writes)
+    first_gradient: Tensor | None = None
+    logged: list[int] = field(default_factory=list)  # entries in log.json, during each step
     in_group: bool = False  # when the script returned
 
 
 class KillPoint(NamedTuple):
-    """`rank` dies at the first such moment after `steps` steps. Its history goes to `note`."""
+    """`rank` dies at the first such moment after `steps` steps. Its history goes to `note`.
 
-    rank: int
-    moment: Literal["training", "evaluating", "about to write the log", "about to write model.pt"]
+    With no `rank`, one of `files` is written, and then the rank dies that comes to write another.
+    """
+
+    rank: int | None
+    moment: Moment
     steps: int
     note: Path
+    files: frozenset[str] = frozenset()
 
-    def history(self) -> ScriptHistory:
-        return pickle.loads(self.note.read_bytes())
+    def victim(self) -> tuple[int, ScriptHistory]:
+        """The rank that died, and what it had done."""
+        rank, history = plain_data.decode(self.note.read_bytes())
+        return rank, history
 
 
 def watch(script: Answer, args: Namespace, kill: KillPoint | None = None) -> ScriptHistory:
@@ -89,8 +107,9 @@ def watch(script: Answer, args: Namespace, kill: KillPoint | None = None) -> Scr
 class _Watcher:
     def __init__(self, args: Namespace, kill: KillPoint | None) -> None:
         self.history = ScriptHistory()
+        self._rank = int(os.environ["RANK"])
         # A note means that this is the restart, which is left in peace.
-        mine = kill and kill.rank == int(os.environ["RANK"]) and not kill.note.exists()
+        mine = kill and kill.rank in (self._rank, None) and not kill.note.exists()
         self._kill = kill if mine else None
         self._known = {
             tuple(image): (part, index)
@@ -101,7 +120,8 @@ class _Watcher:
         self._before = torch.empty(0)
         self._folder = args.out.resolve()
         sys.addaudithook(self._audit)
-        os.replace, os.rename = _forgiving(os.replace), _forgiving(os.rename)
+        os.replace, os.rename = self._renaming(os.replace), self._renaming(os.rename)
+        patch("torch:save", self._saving)
         register_module_forward_pre_hook(self._before_forward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
@@ -120,12 +140,17 @@ class _Watcher:
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._reach("training")
         self.history.writes.seen |= versions(self._folder)
-        self._before = _weights(optimizer)
+        self.history.logged.append(_entries(self._folder / "log.json"))
+        self._before = flat(_parameters(optimizer))
+        if not self.history.steps:
+            self.history.first_gradient = flat(
+                torch.zeros_like(p) if p.grad is None else p.grad for p in _parameters(optimizer)
+            )
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         lr = float(optimizer.param_groups[0]["lr"])
         self.history.steps.append(
-            OptimizerStep(self._samples, lr, self._before, _weights(optimizer))
+            OptimizerStep(self._samples, lr, self._before, flat(_parameters(optimizer)))
         )
         self._samples = []
 
@@ -139,16 +164,62 @@ class _Watcher:
             self._before_write(name)
             draft = Path(os.fsdecode(args[0]))
             writes.renamed.add((name, _digest(draft)))
+            writes.renamed |= {(f"{name}/{file}", digest) for file, digest in versions(draft)}
             if not draft.parent.resolve().is_relative_to(self._folder):
                 writes.from_elsewhere.add(name)
         elif event == "os.remove" and (name := self._name(args[0])) and os.path.exists(args[0]):
             writes.removed.add(name)
 
-    def _name(self, target: Any) -> str | None:
-        if isinstance(target, int):  # a file that is open already
-            return None
+    def _renaming(self, rename: Callable[..., None]) -> Callable[..., None]:
+        """Ranks that share one draft crash only when they happen to meet, so that is forgiven.
+
+        The attempt is on record, and costs the requirement that is about files.
+        """
+
+        def renaming(draft: Any, target: Any, **options: Any) -> None:
+            try:
+                with self._writing(target):
+                    rename(draft, target, **options)
+            except FileNotFoundError:
+                if not os.path.exists(target):
+                    raise
+            self._finished().discard(self._name(draft))
+
+        return renaming
+
+    def _saving(self, save: Callable[..., None]) -> Callable[..., None]:
+        def saving(obj: Any, f: Any, *args: Any, **options: Any) -> None:
+            with self._writing(f):
+                save(obj, f, *args, **options)
+
+        return saving
+
+    def _finished(self) -> set[str]:
+        return self.history.writes.finished.setdefault(len(self.history.steps), set())
+
+    @contextlib.contextmanager
+    def _writing(self, target: Any) -> Iterator[None]:
+        """Around a call that gives a file its new contents."""
+        kill = self._kill
+        if name := self._name(target):
+            self._finished().add(name)
+        if not (kill and name in kill.files and len(self.history.steps) >= kill.steps):
+            yield
+            return
+        first = kill.note.with_suffix(".first")
+        with FileLock(kill.note.with_suffix(".lock")):  # whichever rank is faster, one file is new
+            if first.exists() and first.read_bytes() != os.fsencode(name):
+                self._die(kill)
+            first.write_bytes(os.fsencode(name))
+            yield
+
+    def _name(self, target: Any) -> str:
+        """A file's path within the folder. Empty if it is elsewhere, or is open already."""
+        if not isinstance(target, str | bytes | os.PathLike):
+            return ""
         path = Path(os.fsdecode(target))
-        return path.name if path.parent.resolve() == self._folder else None
+        path = path.parent.resolve() / path.name
+        return path.relative_to(self._folder).as_posix() if self._folder in path.parents else ""
 
     def _before_write(self, name: str) -> None:
         if name == "log.json":
@@ -156,23 +227,39 @@ class _Watcher:
         elif name == "model.pt":
             self._reach("about to write model.pt")
 
-    def _reach(self, moment: str) -> None:
+    def _reach(self, moment: Moment) -> None:
         if (
             self._kill
             and self._kill.moment == moment
             and len(self.history.steps) >= self._kill.steps
         ):
-            self._kill.note.write_bytes(pickle.dumps(self.history))
-            os.kill(os.getpid(), signal.SIGKILL)
+            self._die(self._kill)
+
+    def _die(self, kill: KillPoint) -> None:
+        if not kill.note.exists():  # or another rank has died, and the job is being ended
+            kill.note.write_bytes(plain_data.encode((self._rank, self.history)))
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _weights(optimizer: Optimizer) -> Tensor:
-    return flat(each for group in optimizer.param_groups for each in group["params"])
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _entries(log: Path) -> int:
+    try:
+        return len(json.loads(log.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return 0
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    """By their paths within the folder. Links are left out."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {path.relative_to(folder).as_posix(): path for path in paths if not path.is_symlink()}
 
 
 def versions(folder: Path) -> set[Version]:
-    files = (path for path in folder.glob("*") if path.is_file() and not path.is_symlink())
-    return {(path.name, digest) for path in files if (digest := _digest(path))}
+    return {(name, digest) for name, path in _files_in(folder).items() if (digest := _digest(path))}
 
 
 def _digest(path: Path) -> str:
@@ -181,19 +268,3 @@ def _digest(path: Path) -> str:
         if content := path.read_bytes():
             return hashlib.sha256(content).hexdigest()
     return ""
-
-
-def _forgiving(rename: Callable[..., None]) -> Callable[..., None]:
-    """Ranks that share one draft crash only when they happen to meet, and a grade can't hang on it.
-
-    The attempt is on record, and costs the requirement that is about files.
-    """
-
-    def forgiving(draft: Any, target: Any, **options: Any) -> None:
-        try:
-            rename(draft, target, **options)
-        except FileNotFoundError:
-            if not os.path.exists(target):
-                raise
-
-    return forgiving

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from ddpgrade.exercises.lesson12_capstone.job import (
     EPOCHS,
+    SCORES,
     STEPS_IN_EPOCH,
     FinishedRun,
     SmallJob,
@@ -20,7 +21,7 @@ from ddpgrade.exercises.lesson12_capstone.watching import OptimizerStep
 from ddpgrade.kit import Trial, Wrong, exercise
 from ddpgrade.kit.expect import close
 from ddpgrade.kit.training import one_thread
-from ddpgrade.kit.words import listed
+from ddpgrade.kit.words import counted, listed
 
 Values = Sequence[Sequence[float]]  # by rank, one for each sample that the rank read
 
@@ -138,6 +139,20 @@ def _judge_update(number: int, ranks: Sequence[OptimizerStep], one: OptimizerSte
 def main_scores(trial: Trial) -> None:
     with small_job(trial) as job:
         judge_scores(job, job.run())
+        judge_another_test_set(job)
+
+
+def judge_another_test_set(job: SmallJob) -> None:
+    """One that leaves a rank without a sample or, for an even world size, divides evenly."""
+    ranks = job.trial.world_size
+    size = ranks - 1 if ranks % 2 and ranks > 1 else ranks
+    test = tuple(tensor[:size].clone() for tensor in job.data["test"])
+    job = job._replace(data={**job.data, "test": test})
+    try:
+        judge_scores(job, job.run("another-test-set"))
+    except Wrong as wrong:
+        seen = f"This was with a test set of {counted(size, 'sample')}. A larger one went well."
+        raise wrong.amended(after=[seen]) from None
 
 
 @one_thread()
@@ -145,6 +160,7 @@ def judge_scores(job: SmallJob, run: FinishedRun) -> None:
     """The log is compared with the job's own weights, whether those are right or not."""
     log, steps = run.log(), run.steps
     images, labels = job.data["test"]
+    exact: dict[str, list[float]] = {name: [] for name in SCORES}
     for epoch, entry in enumerate(log, start=1):
         start, end = (len(steps) * n // EPOCHS for n in (epoch - 1, epoch))
         shards = [history.scored.get(end, []) for history in run.histories]
@@ -156,7 +172,8 @@ def judge_scores(job: SmallJob, run: FinishedRun) -> None:
         }
         for name, values in by_sample.items():
             read = [values[shard].tolist() for shard in shards]
-            _judge_mean(epoch, name, entry[name], values.mean().item(), read, len(labels))
+            exact[name].append(values.mean().item())
+            _judge_mean(epoch, name, entry[name], exact[name][-1], read, len(labels))
 
         losses = [
             [loss for s in history.steps[start:end] for loss in _losses(job, s)]
@@ -165,6 +182,16 @@ def judge_scores(job: SmallJob, run: FinishedRun) -> None:
         everything = [loss for own in losses for loss in own]
         truth = fmean(everything) if everything else math.nan
         _judge_mean(epoch, "train_loss", entry["train_loss"], truth, losses, len(everything))
+        exact["train_loss"].append(truth)
+    for name, truths in exact.items():
+        logged = [entry[name] for entry in log]
+        if _are_short(logged) and not _are_short(truths):
+            raise Wrong(f"{name} is rounded.", f"The log has {listed(logged)}.")
+
+
+def _are_short(numbers: Sequence[float]) -> bool:
+    """Whether none has more than six decimals. Rounding to four or more is too fine for `close`."""
+    return all(number == round(number, 6) for number in numbers)
 
 
 def _losses(job: SmallJob, step: OptimizerStep) -> list[float]:
