@@ -28,12 +28,14 @@ def updates(
     optimizer: torch.optim.Optimizer | float,
     *,
     max_norm: float | None = None,
+    momentum: float = 0,
 ) -> Iterator[Update]:
     """Train `model` in place, and yield after each step, while its gradients are still there.
 
-    A number as `optimizer` is the learning rate of plain SGD. Prefer that outside the ranks, since
-    a process's first optimizer costs it seconds of imports.
+    A number as `optimizer` is the learning rate of SGD with `momentum`. Prefer that outside the
+    ranks, since a process's first optimizer costs it seconds of imports.
     """
+    velocities: dict[Tensor, Tensor] = {}
     for inputs, targets in batches:
         model.zero_grad()
         with torch.enable_grad():
@@ -45,15 +47,20 @@ def updates(
         if isinstance(optimizer, torch.optim.Optimizer):
             optimizer.step()
         else:
-            _descend(model, optimizer)
+            _descend(model, optimizer, momentum, velocities)
         yield Update(loss.item(), norm)
 
 
 @torch.no_grad()
-def _descend(model: nn.Module, lr: float) -> None:
+def _descend(
+    model: nn.Module, lr: float, momentum: float, velocities: dict[Tensor, Tensor]
+) -> None:
     for parameter in model.parameters():
         if parameter.grad is not None:
-            parameter.add_(parameter.grad, alpha=-lr)
+            step = parameter.grad
+            if momentum:
+                step = velocities[parameter] = momentum * velocities.get(parameter, 0) + step
+            parameter.add_(step, alpha=-lr)
 
 
 def trained(model: Model, batches: Iterable[Batch], criterion: Criterion, lr: float) -> Model:
