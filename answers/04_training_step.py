@@ -115,6 +115,21 @@ def step_on_rank_zero(model, optimizer, criterion, inputs, targets):
     return averaged(loss)
 
 
+@wrong("train_step", "without the optimizer")
+def step_by_hand(model, optimizer, criterion, inputs, targets):
+    model.zero_grad()
+    loss = criterion(model(inputs), targets)
+    loss.backward()
+    for parameter in model.parameters():
+        parameter.data -= optimizer.defaults["lr"] * parameter.grad
+    return averaged(loss)
+
+
+@wrong("train_step", "points the wrong way")
+def step_uphill(model, optimizer, criterion, inputs, targets):
+    return -averaged(descend(optimizer, -criterion(model(inputs), targets)))
+
+
 @right("average_metrics")
 def metrics_one_by_one(metrics):
     for name in sorted(metrics, reverse=True):
@@ -164,6 +179,22 @@ def metrics_as_tensors(metrics):
 def metrics_not_read_back(metrics):
     packed(metrics, sorted(metrics))
     return metrics
+
+
+@wrong("average_metrics", "under the wrong names")
+def metrics_sorted_without_case(metrics):
+    names = sorted(metrics, key=str.lower)
+    return dict(zip(names, packed(metrics, names), strict=True))
+
+
+@wrong("average_metrics", "not the mean over the ranks")
+def metrics_never_negative(metrics):
+    return {name: averaged(max(metrics[name], 0.0)) for name in sorted(metrics)}
+
+
+@wrong("average_metrics", "without the others'")
+def metrics_only_divided(metrics):
+    return {name: value / dist.get_world_size() for name, value in metrics.items()}
 
 
 def accumulate(model, criterion, micro_batches, divisor, syncs):
@@ -304,6 +335,22 @@ def clip_and_average_the_norm(model, optimizer, criterion, inputs, targets, max_
     return averaged(norm)
 
 
+@wrong("clipped_step", "called all_gather_object")
+def clip_and_gather_the_norms(*args):
+    norms = [None] * dist.get_world_size()
+    dist.all_gather_object(norms, clip_by_hand(*args))
+    return max(norms)
+
+
+@wrong("clipped_step", "direction has changed")
+def clip_a_tied_weight_twice(model, optimizer, criterion, inputs, targets, max_norm):
+    gradients(model, criterion, inputs, targets)
+    by_layer = [p for layer in model.modules() for p in layer.parameters(recurse=False)]
+    norm = clip_grad_norm_(by_layer, max_norm)
+    optimizer.step()
+    return norm.item()
+
+
 def own_sum(model, inputs, targets):
     return cross_entropy(model(inputs), targets, reduction="sum")
 
@@ -374,3 +421,14 @@ def tokens_skipping_an_empty_batch(model, optimizer, inputs, targets):
     if not (targets >= 0).any():
         return 0.0
     return averaged(descend(optimizer, own_sum(model, inputs, targets) / count))
+
+
+@wrong("token_step", "only padding is counted as having a token")
+def tokens_with_at_least_one_each(model, optimizer, inputs, targets):
+    count = max(int((targets >= 0).sum()), 1)
+    return averaged(descend(optimizer, own_sum(model, inputs, targets) / averaged(count)))
+
+
+@wrong("token_step", "the ranks agree, but not with one process")
+def tokens_without_class_zero(model, optimizer, inputs, targets):
+    return tokens_by_mean_count(model, optimizer, inputs, targets.where(targets > 0, -100))

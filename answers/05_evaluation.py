@@ -85,6 +85,22 @@ def yields_indices(sampler):
     yield from cut_to_the_unpadded_length(sampler)
 
 
+@wrong("drop_padding", "aren't in this rank's shard")
+def returns_items(sampler):
+    return [sampler.dataset[index] for index in cut_to_the_unpadded_length(sampler)]
+
+
+@wrong("drop_padding", "shuffled, rank 0's sampler yields")
+def forgets_the_epoch(sampler):
+    fresh = DistributedSampler(sampler.dataset, shuffle=sampler.shuffle, seed=sampler.seed)
+    return cut_to_the_unpadded_length(fresh)
+
+
+@wrong("drop_padding", "aren't in the sampler's order")
+def sorts_its_indices(sampler):
+    return sorted(cut_to_the_unpadded_length(sampler))
+
+
 def local_totals(model, dataset, batch_size, sampler, reduction="sum", mode=False, grad=False):
     model = copy.deepcopy(model).train(mode)
     loss, hits, count = 0.0, 0, 0
@@ -181,6 +197,17 @@ def empty_rank_leaves(model, dataset, batch_size):
     return scores(model, dataset, batch_size, strided(dataset))
 
 
+@wrong("exact_scores", "batch_size is 2")
+def scores_four_at_a_time(model, dataset, batch_size):
+    return scores(model, dataset, 4, strided(dataset))
+
+
+@wrong("exact_scores", "on the wrong accuracy")
+def scores_the_misses(model, dataset, batch_size):
+    loss, accuracy = scores(model, dataset, batch_size, strided(dataset))
+    return loss, 1 - accuracy
+
+
 def lengths_of(rows):
     return [int(length) for length in tensors(torch.tensor(len(rows)))]
 
@@ -249,6 +276,41 @@ def pads_with_its_first_row(rows):
     lengths = lengths_of(rows)
     pieces = tensors(torch.stack([*rows, *[rows[0]] * (max(lengths) - len(rows))]))
     return torch.cat([piece[:length] for piece, length in zip(pieces, lengths, strict=True)])
+
+
+@wrong("gather_rows", "keeps padding and cuts off real rows")
+def trims_only_the_end(rows):
+    pieces, lengths = padded_pieces(rows)
+    return torch.cat(pieces)[: sum(lengths)]
+
+
+@wrong("gather_rows", "Some real rows are all nan")
+def trims_nans(rows):
+    if not rows.is_floating_point():
+        return each_rank_broadcasts(rows)
+    filler = rows.new_full((max(lengths_of(rows)) - len(rows), *rows.shape[1:]), math.nan)
+    joined = torch.cat(tensors(torch.cat([rows, filler])))
+    return joined[[not row.isnan().all() for row in joined]]
+
+
+@wrong("gather_rows", "pass through another dtype")
+def sends_doubles(rows):
+    return each_rank_broadcasts(rows.double()).to(rows.dtype)
+
+
+@wrong("gather_rows", "the dtype has changed")
+def knows_only_floats_and_longs(rows):
+    return each_rank_broadcasts(rows.float() if rows.is_floating_point() else rows.long())
+
+
+@wrong("gather_rows", "out of order")
+def joins_backwards(rows):
+    return each_rank_broadcasts(rows).flip(0)
+
+
+@wrong("gather_rows", "not the ones that belong there")
+def sends_only_zeros(rows):
+    return each_rank_broadcasts(torch.zeros_like(rows))
 
 
 def outputs_of(model, dataset, batch_size, sampler, training=False):
@@ -397,6 +459,24 @@ def returns_the_report_of_keys(model, path, device):
     return model.to(device).eval().load_state_dict(torch.load(path, device))
 
 
+@wrong("load_replica", "returned another module")
+def loads_into_a_copy(model, path, device):
+    return moves_and_loads_in_place(copy.deepcopy(model), path, device)
+
+
+@wrong("load_replica", "running_mean' is not what was saved")
+def loads_no_buffers(model, path, device):
+    state = torch.load(path, "cpu")
+    model.load_state_dict({name: state[name] for name, _ in model.named_parameters()}, strict=False)
+    return model.to(device).eval()
+
+
+@wrong("load_replica", "it communicates")
+def waits_for_the_others(model, path, device):
+    dist.barrier()
+    return moves_and_loads_in_place(model, path, device)
+
+
 @right("EarlyStopping")
 class KeepsEveryLoss:
     def __init__(self, patience):
@@ -476,3 +556,62 @@ class ComparesWithTheLast(KeepsEveryLoss):
 class ReturnsATensor(KeepsEveryLoss):
     def waited(self):
         return torch.tensor(super().waited())
+
+
+class KeepsTheBest(KeepsEveryLoss):
+    best, since = math.inf, 0
+
+    def improves(self, loss):
+        return loss < self.best
+
+    def waited(self):
+        loss = self.losses[-1]
+        self.best, self.since = (loss, 0) if self.improves(loss) else (self.best, self.since + 1)
+        return self.since
+
+
+@wrong("EarlyStopping", "a small improvement doesn't count")
+class NeedsAHundredth(KeepsTheBest):
+    def improves(self, loss):
+        return loss < self.best - 0.01
+
+
+@wrong("EarlyStopping", "a small improvement doesn't count")
+class NeedsAnEpsilon(KeepsTheBest):
+    def improves(self, loss):
+        return loss < self.best - 1e-12
+
+
+@wrong("EarlyStopping", "a small improvement doesn't count")
+class NeedsAShare(KeepsTheBest):
+    def improves(self, loss):
+        return loss < self.best and not math.isclose(loss, self.best, rel_tol=1e-5)
+
+
+@wrong("EarlyStopping", "it stops too early")
+class StartsAtABillion(KeepsTheBest):
+    best = 1e9
+
+
+@wrong("EarlyStopping", "doesn't stop in time")
+class TakesZeroForNoBest(KeepsTheBest):
+    def improves(self, loss):
+        return not self.best or loss < self.best
+
+
+@wrong("EarlyStopping", "it stops too early")
+class ComparesSizes(KeepsEveryLoss):
+    def loss(self, loss_sum, count):
+        return abs(super().loss(loss_sum, count))
+
+
+@wrong("EarlyStopping", "sums of losses, not means")
+class NeverDivides(KeepsEveryLoss):
+    def loss(self, loss_sum, count):
+        return summed(loss_sum)[0]
+
+
+@wrong("EarlyStopping", "when a rank has no samples")
+class WeighsItsOwnMean(KeepsEveryLoss):
+    def loss(self, loss_sum, count):
+        return super().loss(loss_sum / count * count, count)

@@ -1,6 +1,8 @@
+import copy
 import math
 import random
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -67,6 +69,16 @@ def report_everywhere(correct, seen):
 def report_nothing_from_an_idle_rank_0(correct, seen):
     accuracy = total(correct) / total(seen)
     return on_rank_0(accuracy) if seen else None
+
+
+@wrong("progress_report", "must return a float")
+def report_nothing_for_no_hits(correct, seen):
+    return on_rank_0(total(correct) / total(seen) or None)
+
+
+@wrong("progress_report", "it divides by zero")
+def report_weighted_accuracies(correct, seen):
+    return on_rank_0(total(correct / seen * seen) / total(seen))
 
 
 def guarded(is_bad, zero=True, result=bool):
@@ -163,6 +175,33 @@ def guard_returns_a_tensor(*args):
     return guarded(any_bad, result=torch.tensor)(*args)
 
 
+@wrong("guarded_step", "loss was -inf")
+def guard_against_plus_infinity_only(*args):
+    return guarded(lambda loss: not total(loss) < math.inf)(*args)
+
+
+@wrong("guarded_step", "loss was 1e+30")
+def guard_against_large_losses(*args):
+    return guarded(lambda loss: not abs(total(loss)) < 1e6)(*args)
+
+
+@wrong("guarded_step", "bad gradient reaches the weights")
+def guard_against_exactly_one(*args):
+    return guarded(lambda loss: total(not math.isfinite(loss)) == 1)(*args)
+
+
+@wrong("guarded_step", "changes the optimizer's state")
+def guard_by_restoring_the_weights(model, optimizer, criterion, inputs, targets):
+    before = copy.deepcopy(model.state_dict())
+    optimizer.zero_grad()
+    loss = criterion(model(inputs), targets)
+    loss.backward()
+    optimizer.step()
+    if bad := any_bad(loss.item()):
+        model.load_state_dict(before)
+    return not bad
+
+
 def drawn(labels, keep, generator=None):
     luck = torch.rand(len(labels), generator=generator)
     return ((labels != 0) | (luck < keep)).nonzero().flatten()
@@ -233,6 +272,34 @@ def thin_to_the_union(labels, keep):
 @wrong("thin_out", "a list of ints")
 def thin_to_a_tensor(labels, keep):
     return from_rank_0(drawn(labels, keep))
+
+
+@wrong("thin_out", "Afterwards random.random gave")
+def thin_by_pythons_global_seed(labels, keep):
+    random.seed(from_rank_0(torch.randint(2**31, ()).item()))
+    return [i for i, label in enumerate(labels.tolist()) if label or random.random() < keep]
+
+
+@wrong("thin_out", "Afterwards numpy.random.random gave")
+def thin_by_numpys_global_seed(labels, keep):
+    np.random.seed(from_rank_0(random.randrange(2**31)))
+    return np.flatnonzero((labels.numpy() != 0) | (np.random.rand(len(labels)) < keep)).tolist()
+
+
+@right("thin_out")
+def thin_by_a_borrowed_generator(labels, keep):
+    with torch.random.fork_rng():
+        return thin_by_global_seed(labels, keep)
+
+
+@wrong("thin_out", "whose label isn't 0")
+def thin_negative_labels_too(labels, keep):
+    return thin_by_shared_seed(labels.clamp(min=0), keep)
+
+
+@wrong("thin_out", "rising order")
+def thin_and_put_the_zeros_last(labels, keep):
+    return sorted(thin_by_shared_seed(labels, keep), key=lambda index: bool(labels[index] == 0))
 
 
 def losses_of(model, optimizer, criterion, batches, each=float):
@@ -312,6 +379,26 @@ def uneven_mean_of_means(model, *args):
     return total(sum(losses) / max(len(losses), 1)) / dist.get_world_size()
 
 
+@wrong("train_uneven", "the mean loss is wrong")
+def uneven_mean_over_samples(model, optimizer, criterion, batches):
+    batches = list(batches)
+    with Join([model]):
+        losses = losses_of(model, optimizer, criterion, batches)
+    return mean_of(
+        [loss for loss, (inputs, _) in zip(losses, batches, strict=True) for _ in inputs]
+    )
+
+
+@wrong("train_uneven", "the weights differ from one process's")
+def uneven_with_its_own_criterion(model, optimizer, criterion, batches):
+    return uneven_by_the_wrappers_method(model, optimizer, F.mse_loss, batches)
+
+
+@wrong("train_uneven", "asks a stream for its length")
+def uneven_counting_first(model, optimizer, criterion, batches):
+    return total(len(batches))
+
+
 def freeze(model, inputs, unused=lambda gradient: gradient is None):
     model(inputs).mean().backward()
     for parameter in model.parameters():
@@ -373,7 +460,44 @@ def freeze_without_wrapping(model, inputs):
     return model
 
 
-def tune(model, batches, lr, watch=total):
+def freeze_layers(model, inputs, unused):
+    model(inputs).sum().backward()
+    for layer in model.children():
+        if unused(parameter.grad is None for parameter in layer.parameters()):
+            layer.requires_grad_(False)
+    model.zero_grad()
+    return DDP(model)
+
+
+@wrong("freeze_and_wrap", "only their layer's weight")
+def freeze_wholly_unused_layers(model, inputs):
+    return freeze_layers(model, inputs, all)
+
+
+@wrong("freeze_and_wrap", "in use")
+def freeze_partly_unused_layers(model, inputs):
+    return freeze_layers(model, inputs, any)
+
+
+@wrong("freeze_and_wrap", "it thaws")
+def freeze_after_thawing(model, inputs):
+    return freeze_by_autograd_grad(model.requires_grad_(), inputs)
+
+
+@wrong("freeze_and_wrap", "in eval mode")
+def freeze_in_eval_mode(model, inputs):
+    return freeze_by_autograd_grad(model.eval(), inputs)
+
+
+@wrong("freeze_and_wrap", "changes the model's weights")
+def freeze_after_a_step(model, inputs):
+    freeze(model, inputs)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model.zero_grad()
+    return DDP(model)
+
+
+def tune(model, batches, lr, watch=total, rose=lambda losses: losses[-1] > losses[-2]):
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
     losses = []
     for inputs, targets in batches:
@@ -382,7 +506,7 @@ def tune(model, batches, lr, watch=total):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(watch(loss.item()))
-        if len(losses) > 1 and losses[-1] > losses[-2]:
+        if len(losses) > 1 and rose(losses):
             optimizer.param_groups[0]["lr"] *= 0.5
 
 
@@ -441,3 +565,24 @@ def tune_without_the_schedule(net, batches, lr):
 @wrong("fine_tune", "keeps its old weights")
 def tune_the_old_head(net, batches, lr):
     tune(DDP(net), batches, lr)
+
+
+@wrong("fine_tune", "not with one process")
+def tune_against_the_best_loss(net, batches, lr):
+    tune(with_new_head(net), batches, lr, rose=lambda losses: losses[-1] > min(losses))
+
+
+@wrong("fine_tune", "not after a tie")
+def tune_halving_after_a_tie(net, batches, lr):
+    tune(with_new_head(net), batches, lr, rose=lambda losses: losses[-1] >= losses[-2])
+
+
+@wrong("fine_tune", "however slightly")
+def tune_with_a_tolerance(net, batches, lr):
+    tune(with_new_head(net), batches, lr, rose=lambda losses: losses[-1] > losses[-2] + 0.01)
+
+
+@wrong("fine_tune", "the body loses its weights")
+def tune_from_scratch(net, batches, lr):
+    net.body.reset_parameters()
+    tune(with_new_head(net), batches, lr)

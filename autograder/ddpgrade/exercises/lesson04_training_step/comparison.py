@@ -7,16 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpgrade.kit import Answer, PerRank, Trial, Wrong
 from ddpgrade.kit.crashes import Crash
 from ddpgrade.kit.expect import close, expect, factor_between
-from ddpgrade.kit.training import Batch, Criterion, gradient_of, joined, updates, weights_of
+from ddpgrade.kit.training import (
+    Batch,
+    Criterion,
+    gradient_of,
+    joined,
+    one_thread,
+    updates,
+    weights_of,
+)
 from ddpgrade.kit.words import counted
 from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
+
+LR, MOMENTUM = 0.1, 0.9  # of SGD. Adam would hide a gradient of the wrong size.
 
 
 class Workload(NamedTuple):
@@ -44,6 +53,7 @@ class SoloStep(NamedTuple):
     gradient: Tensor  # after it
     weights: Tensor
     local_losses: list[float]  # over each rank's samples alone
+    local_gradients: list[Tensor]
 
 
 def train(
@@ -59,26 +69,26 @@ def train(
     explain wrong weights: `judge_gradient(index, gradient, alone)` raises the exercise's verdicts.
     """
     calls = PerRank([arguments(step[rank]) for step in work.batches] for rank in trial.ranks)
-    by_rank, (solo, *_) = zip(*trial.run(_train, work, calls, crashes=crashes).results, strict=True)
+    by_rank = trial.run(_train, work.model, calls, crashes=crashes).results
+    with one_thread():
+        solo = list(_train_alone(work))
     for index, (alone, *ranks) in enumerate(zip(solo, *by_rank, strict=True)):
         if all(close(step.weights, alone.weights) for step in ranks):
             continue
         when = f"In call {index + 1} on {counted(len(ranks), 'rank')}"
+        before = solo[index - 1].weights if index else weights_of(work.model)
+        _expect_one_step(ranks, when, before)
         got = _common_gradient(ranks, when, synced=any(map(synced_passes, trial.trace)))
+        if close(got, alone.gradient):
+            seen = f"{when}, something other than one plain optimizer.step() changed them."
+            raise Wrong("the gradient is right, but the weights are not.", seen)
         if index and close(got, alone.gradient + solo[index - 1].gradient):
             seen = f"{when}, the optimizer was given this step's gradient plus the last one's."
             advice = "backward() adds to whatever is in .grad."
             raise Wrong("gradients are left over from the step before.", seen, advice)
         judge_gradient(index, got, alone)
-        if close(got, alone.gradient):
-            seen = f"{when}, something other than one plain optimizer.step() changed them."
-            raise Wrong("the gradient is right, but the weights are not.", seen)
         if factor := factor_between(got, alone.gradient):
-            raise Wrong(
-                f"the gradient is too {'large' if factor > 1 else 'small'}.",
-                f"{when}, the optimizer was given {factor:.3f} times one process's gradient.",
-                "DDP divides the sum of the ranks' gradients by the world size, and by no more.",
-            )
+            raise _wrong_size(factor, when, trial.world_size, first_call=index == 0)
         gap = (got - alone.gradient).norm() / alone.gradient.norm()
         seen = f"{when}, the gradient differs from the joined batch's by {gap:.0%} of its length."
         advice = "Does every sample count once, and nothing from an earlier call?"
@@ -86,16 +96,37 @@ def train(
     return [([own[index].returned for own in by_rank], alone) for index, alone in enumerate(solo)]
 
 
+def _wrong_size(factor: float, when: str, world_size: int, first_call: bool) -> Wrong:
+    seen = f"{when}, the optimizer was given {factor:.3f} times one process's gradient."
+    if factor < 0:
+        return Wrong("the gradient points the wrong way.", seen)
+    mistake = f"the gradient is too {'large' if factor > 1 else 'small'}."
+    # A mistake about the world size shows in every call, so also in the first.
+    if first_call and any(close(factor, world_size**power, 1e-3) for power in (-2, -1, 1, 2)):
+        advice = "DDP divides the sum of the ranks' gradients by the world size, and by no more."
+        return Wrong(mistake, seen, advice)
+    return Wrong(mistake, seen)
+
+
+def _expect_one_step(ranks: Sequence[RankStep], when: str, before: Tensor) -> None:
+    """Every rank must have stepped its optimizer once. `before` are the weights before the call."""
+    for rank, (_, applied, weights) in enumerate(ranks):
+        seen = f"{when}, rank {rank} didn't step its optimizer."
+        if not applied:
+            expect(close(weights, before), "it changes the weights without the optimizer.", seen)
+            seen += " DDP shares gradients, no more."
+            expect(any(step.applied for step in ranks), "the weights never change.", seen)
+            raise Wrong("only some ranks update their weights.", seen)
+        seen = f"{when}, rank {rank} called optimizer.step() {len(applied)} times."
+        expect(len(applied) == 1, "it takes more than one step.", seen)
+
+
 def _common_gradient(ranks: Sequence[RankStep], when: str, synced: bool) -> Tensor:
     """The one gradient that all ranks stepped with. Raises the reason if there is none."""
     for rank, (_, applied, _) in enumerate(ranks):
-        seen = f"{when}, rank {rank} didn't step its optimizer. DDP shares gradients, no more."
-        expect(any(step.applied for step in ranks), "the weights never change.", seen)
-        expect(applied, "only some ranks update their weights.", seen)
-        seen = f"{when}, rank {rank} called optimizer.step() {len(applied)} times."
-        expect(len(applied) == 1, "it takes more than one step.", seen)
-        seen = f"{when}, every .grad was None or zero at optimizer.step(). Check the order."
-        expect(applied[0].any(), "the optimizer steps with no gradient.", seen)
+        seen = f"{when}, every .grad was None or zero at optimizer.step()."
+        advice = "Does backward() run, with nothing zeroed between it and the step?"
+        expect(applied[0].any(), "the optimizer steps with no gradient.", seen, advice)
         seen = f"{when}, rank {rank} stepped with nan or inf. Is something divided by zero?"
         expect(applied[0].isfinite().all(), "the gradient isn't finite.", seen)
     if all(close(step.applied[0], ranks[0].applied[0]) for step in ranks):
@@ -114,36 +145,32 @@ def synced_passes(calls: Sequence[Call]) -> int:
     return len({call.synced_steps for call in calls if call.origin == DDP_GRADIENT_SYNC})
 
 
-def _train(
-    answer: Answer, work: Workload, calls: list[Any]
-) -> tuple[list[RankStep], list[SoloStep]]:
+def _train(answer: Answer, net: nn.Module, calls: list[Any]) -> list[RankStep]:
     _translate_autograd_warning()
-    # In a rank, because making an optimizer costs the notebook seconds of imports.
-    solo = list(_train_alone(work)) if dist.get_rank() == 0 else []
-    model, steps = DistributedDataParallel(work.model), []
-    optimizer = _optimizer(model)
+    model, steps = DistributedDataParallel(net), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR, momentum=MOMENTUM)
     optimizer.register_step_pre_hook(lambda *_: applied.append(gradient_of(model)))
     for arguments in calls:
         applied: list[Tensor] = []
         returned = answer(model, optimizer, *arguments)
         returned = returned.detach() if isinstance(returned, Tensor) else returned
         steps.append(RankStep(returned, applied, weights_of(model)))
-    return steps, solo
+    return steps
 
 
 def _train_alone(work: Workload) -> Iterator[SoloStep]:
     model, criterion = copy.deepcopy(work.model), work.criterion
-    optimizer = _optimizer(model)
-    for by_rank in work.batches:
-        shares = [joined(micro_batches) for micro_batches in by_rank]
-        local = [criterion(model(inputs), targets).item() for inputs, targets in shares]
-        (step,) = updates(model, [joined(shares)], criterion, optimizer, max_norm=work.max_norm)
-        yield SoloStep(step.loss, step.norm, gradient_of(model), weights_of(model), local)
-
-
-def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    # Not Adam, which would hide a gradient of the wrong size.
-    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    shares = [list(map(joined, by_rank)) for by_rank in work.batches]
+    steps = updates(
+        model, map(joined, shares), criterion, LR, max_norm=work.max_norm, momentum=MOMENTUM
+    )
+    for by_rank in shares:
+        losses, gradients = [], []
+        for local in updates(model, by_rank, criterion, 0):  # a rate of 0 only measures
+            losses.append(local.loss)
+            gradients.append(gradient_of(model))
+        loss, norm = next(steps)
+        yield SoloStep(loss, norm, gradient_of(model), weights_of(model), losses, gradients)
 
 
 def _translate_autograd_warning() -> None:

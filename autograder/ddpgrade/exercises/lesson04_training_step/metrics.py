@@ -8,7 +8,7 @@ from ddpgrade.kit.words import brief, briefly
 
 Metrics = dict[str, float]
 
-FEW = ["loss", "accuracy", "top_5", "grad_norm"]
+FEW = ["loss", "accuracy", "Loss", "grad_norm"]  # two that differ only in case
 # Forked ranks share a hash seed, so a set of a few names has one order on all of them, as it
 # would not under torchrun. With this many, names collide and the order of insertion shows.
 MANY = [f"recall_{label}" for label in range(200)]
@@ -17,7 +17,7 @@ MANY = [f"recall_{label}" for label in range(200)]
 def _metrics(trial: Trial, names: list[str], rank: int) -> Metrics:
     """Each pair of ranks starts its dict at another name, and odd ranks go backwards."""
     order = names[rank // 2 :] + names[: rank // 2]
-    values = torch.rand(len(names), generator=trial.generator).tolist()
+    values = (2 * torch.rand(len(names), generator=trial.generator) - 0.5).tolist()
     return dict(zip(reversed(order) if rank % 2 else order, values, strict=True))
 
 
@@ -45,26 +45,29 @@ def average_metrics(trial: Trial) -> None:
 
 
 def _judge_means(given: list[Metrics], rank: int, result: Metrics) -> None:
-    for position, name in enumerate(given[rank]):
-        values = [metrics[name] for metrics in given]
-        mean, got = sum(values) / len(values), result[name]
-        if close(got, mean):
-            continue
-        seen = (
-            f"The ranks' values of {name!r} are {briefly(values)}, with mean {brief(mean)}. "
-            f"Rank {rank} returned {brief(got)}."
-        )
-        advice = "Does it read what the collective wrote?"
-        expect(not close(got, values[rank]), "a rank keeps its own values.", seen, advice)
-        expect(not close(got, sum(values)), "it returns sums, not means.", seen)
-        partners, mixed = zip(*(list(metrics.items())[position] for metrics in given), strict=True)
-        if close(got, sum(mixed) / len(given)) or close(got, sum(mixed)):
-            place = f"what each rank has in place {position + 1} of its dict"
-            source = f"That comes from {briefly(partners)}: {place}."
-            raise Wrong("different metrics are added together.", seen, source)
-        if close(sum(result.values()), sum(sum(own.values()) for own in given) / len(given)):
-            advice = (
-                "Pack and unpack in one order, the same on every rank. A set has no such order."
-            )
-            raise Wrong("values end up under the wrong names.", seen, advice)
-        raise Wrong("the result is not the mean over the ranks.", seen)
+    names, size = list(given[rank]), len(given)
+    got = torch.tensor([result[name] for name in names])
+    values = torch.tensor([[metrics[name] for name in names] for metrics in given])
+    means = values.mean(dim=0)
+    if close(got, means):
+        return
+    at = next(at for at in range(len(names)) if not close(got[at], means[at]))
+    seen = (
+        f"The ranks' values of {names[at]!r} are {briefly(values[:, at].tolist())}, with mean "
+        f"{brief(means[at].item())}. Rank {rank} returned {brief(got[at].item())}."
+    )
+    advice = "Is there a collective, and does it read what that wrote?"
+    expect(not close(got, values[rank]), "a rank keeps its own values.", seen, advice)
+    if close(got, values[rank] / size):
+        raise Wrong("a rank divides its own values, without the others'.", seen, advice)
+    expect(not close(got, means * size), "it returns sums, not means.", seen)
+    mixed = torch.tensor([list(metrics.values()) for metrics in given]).sum(dim=0)
+    if close(got, mixed / size) or close(got, mixed):
+        partners = [list(metrics)[at] for metrics in given]
+        place = f"what each rank has in place {at + 1} of its dict"
+        source = f"That comes from {briefly(partners)}: {place}."
+        raise Wrong("different metrics are added together.", seen, source)
+    if close(got.sum(), means.sum()):
+        advice = "Pack and unpack in one order, the same on every rank. A set has no such order."
+        raise Wrong("values end up under the wrong names.", seen, advice)
+    raise Wrong("the result is not the mean over the ranks.", seen)

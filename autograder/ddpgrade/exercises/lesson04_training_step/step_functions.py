@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ddpgrade.exercises.lesson04_training_step.comparison import (
@@ -24,7 +25,10 @@ USE_ITEM = "A one-element tensor gives up its number to .item()."
 
 
 def _small_model(trial: Trial) -> nn.Module:
-    model = nn.Sequential(nn.Linear(FEATURES, 7), nn.Tanh(), nn.Linear(7, CLASSES))
+    """Two of its layers share a weight, which must count once."""
+    first, second = nn.Linear(FEATURES, FEATURES), nn.Linear(FEATURES, FEATURES)
+    second.weight = first.weight
+    model = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), nn.Linear(FEATURES, CLASSES))
     return trial.seeded(model, shrink=2)
 
 
@@ -88,7 +92,9 @@ def train_step(trial: Trial) -> None:
     ],
 )
 def accumulate_step(trial: Trial) -> None:
-    counts = [trial.randint(4, 5), 2, 1, 3]
+    # Never the world size, or the two divisors couldn't be told apart.
+    most = [count for count in (4, 5, 6) if count != trial.world_size][trial.randint(0, 1)]
+    counts = [most, 2, 1, 3]
     work = _workload(trial, counts)
 
     def judge_gradient(index: int, got: Tensor, alone: SoloStep) -> None:
@@ -162,7 +168,8 @@ def clipped_step(trial: Trial) -> None:
                 f"joined batch's gradient has norm {brief(alone.norm)}.",
             )
     for rank, calls in enumerate(trial.trace):
-        if ops := [call.op for call in calls if call.origin is None]:
+        own = (call for call in calls if call.origin is None or call.is_object_collective)
+        if ops := [call.origin or call.op for call in own]:
             seen = f"Rank {rank} called {ops[0]}. After backward(), what do the ranks differ in?"
             raise Wrong("the numbers are right, but it makes a collective that isn't needed.", seen)
 
@@ -179,27 +186,36 @@ def clipped_step(trial: Trial) -> None:
     ],
 )
 def token_step(trial: Trial) -> None:
-    rows = 3 * trial.world_size + 3
     counts, crashes = [trial.uneven_sizes() for _ in range(3)], []
     if trial.world_size > 1:  # in the last call, one rank holds nothing but padding
         counts[-1][trial.randint(0, trial.world_size - 1)] = 0
         crashes = [_skipped_backward(counts)]
+    # So many that counting the padding can't look like one more division by the world size.
+    rows = max(map(sum, counts)) + 1
 
     def batch(real: int) -> Batch:
         targets = trial.randn(rows, CLASSES).argmax(1)
-        targets[trial.randperm(rows)[real:]] = PADDING
+        order = trial.randperm(rows)
+        targets[order[0]] = 0  # a class like any other
+        targets[order[real:]] = PADDING
         return trial.randn(rows, FEATURES), targets
 
     def judge_gradient(index: int, got: Tensor, alone: SoloStep) -> None:
         holding = f"With {listed(counts[index])} real tokens among each rank's {rows}"
         factor = factor_between(got, alone.gradient)
-        if factor is None and index == 0:
+        if factor is None and _is_blend(got, alone.local_gradients):
             seen = f"{holding}, the ranks agree on a gradient that isn't one process's."
             advice = "DDP gives every rank the same weight, however few tokens it has."
             raise Wrong("the tokens don't all count the same.", seen, advice)
-        if factor and close(factor, sum(counts[index]) / (rows * trial.world_size), 1e-3):
-            seen = f"{holding}, the gradient is {factor:.3f} times one process's."
+        if factor is None:
+            return
+        real = sum(counts[index])
+        seen = f"{holding}, the gradient is {factor:.3f} times one process's."
+        if close(factor, real / (rows * trial.world_size), 1e-3):
             raise Wrong("padding is counted as tokens.", seen)
+        if 0 in counts[index] and close(factor, real / (real + 1), 1e-3):
+            advice = f"That is a division by {real + 1}, not {real}. Which count can never be 0?"
+            raise Wrong("a rank with only padding is counted as having a token.", seen, advice)
 
     data = [[[batch(real)] for real in by_rank] for by_rank in counts]
     work = Workload(data, _small_model(trial), nn.CrossEntropyLoss())
@@ -214,6 +230,12 @@ def token_step(trial: Trial) -> None:
             "none is nan, and nan times 0 is nan too.",
         )
     _judge_losses(steps)
+
+
+def _is_blend(gradient: Tensor, parts: list[Tensor]) -> bool:
+    """Whether `gradient` is a weighted sum of `parts`, so that only their weights can be wrong."""
+    columns = torch.stack(parts, dim=1).double()
+    return close(columns @ columns.pinverse() @ gradient.double(), gradient, 1e-3)
 
 
 def _skipped_backward(counts: list[list[int]]) -> Crash:

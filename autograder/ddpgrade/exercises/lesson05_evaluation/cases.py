@@ -32,14 +32,16 @@ def judge_cases(
     sparse: list[Any],
     sparse_mistake: str,
     crashes: Sequence[Explainer] = (),
+    arguments: Callable[[Any], Sequence[Any]] = lambda case: (case,),
 ) -> None:
-    """Call `judge(case, results)` on what `probe(answer, case)` returns on the ranks.
+    """Call `judge(case, results)` on what `probe(answer, *arguments(case))` returns on the ranks.
 
+    A case that holds what is expected needs `arguments`, to keep that from the ranks.
     In the `sparse` cases some rank has nothing. A launch that only they break is `sparse_mistake`.
     """
 
     def judge_all(cases: list[Any]) -> None:
-        by_case = trial.run_each(probe, [(case,) for case in cases], crashes=crashes)
+        by_case = trial.run_each(probe, map(arguments, cases), crashes=crashes)
         for case, results in zip(cases, by_case, strict=True):
             judge(case, results)
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -74,22 +74,32 @@ class Evaluation:
         self.dataset, self.batch_size = PlainDataset(inputs, self.labels), batch_size
         self.given = cases.describe(size, trial.world_size)
 
+    def arguments(self) -> tuple[Classifier, PlainDataset, int]:
+        return self.model, self.dataset, self.batch_size
+
 
 class RankEvaluation(NamedTuple):
     """What one rank returned for an `Evaluation`, and how it used the model."""
 
     result: Any
     passes: list[ForwardPass]
-    mode_kept: bool
+    modes: set[bool]  # each layer's `training`, afterwards
 
 
-def _evaluate(answer: Answer, case: Evaluation) -> RankEvaluation:
+def _evaluate(answer: Answer, model: Classifier, *args: Any) -> RankEvaluation:
     _passes.clear()
-    training = case.model.training
-    result = answer(case.model, case.dataset, case.batch_size)
+    result = answer(model, *args)
     result = result.detach() if isinstance(result, Tensor) else result
-    mode_kept = all(layer.training == training for layer in case.model.modules())
-    return RankEvaluation(result, list(_passes), mode_kept)
+    return RankEvaluation(result, list(_passes), {layer.training for layer in model.modules()})
+
+
+def _judge_evaluations(
+    trial: Trial, judge: Callable[[Evaluation, list[RankEvaluation]], None], usual: list[Evaluation]
+) -> None:
+    small = [Evaluation(trial, size) for size in cases.small_sizes(trial)]
+    cases.judge_cases(
+        trial, _evaluate, judge, usual, small, FEW_SAMPLES, arguments=Evaluation.arguments
+    )
 
 
 def _expect_eval_mode(ranks: list[RankEvaluation]) -> None:
@@ -131,10 +141,8 @@ def _expect_small_batches(case: Evaluation, ranks: list[RankEvaluation]) -> None
     ],
 )
 def exact_scores(trial: Trial) -> None:
-    sizes = zip(cases.dataset_sizes(trial), (True, False, True), strict=True)
-    usual = [Evaluation(trial, size, training=training) for size, training in sizes]
-    small = [Evaluation(trial, size) for size in cases.small_sizes(trial)]
-    cases.judge_cases(trial, _evaluate, _judge_scores, usual, small, FEW_SAMPLES)
+    settings = zip(cases.dataset_sizes(trial), (4, 2, 4), (True, False, True), strict=True)
+    _judge_evaluations(trial, _judge_scores, [Evaluation(trial, *each) for each in settings])
 
 
 def _judge_scores(case: Evaluation, ranks: list[RankEvaluation]) -> None:
@@ -165,7 +173,7 @@ def _judge_scores(case: Evaluation, ranks: list[RankEvaluation]) -> None:
                 "Eval mode doesn't switch gradients off.",
             )
         seen = f"Rank {rank}'s model arrived in {mode} mode, and its caller counts on that."
-        expect(own.mode_kept, "it leaves the model in another mode.", seen)
+        expect(own.modes == {case.model.training}, "it leaves the model in another mode.", seen)
 
 
 def _judge_mean(case: Evaluation, name: str, values: Tensor, results: list[float]) -> None:
@@ -174,7 +182,10 @@ def _judge_mean(case: Evaluation, name: str, values: Tensor, results: list[float
         seen = f"{case.given}, one process finds the {name} to be {brief(truth)}."
         raise Wrong(f"the {name} is NaN.", seen, "What is the mean of an empty shard?")
     given = f"It ran on {counted(len(results), 'rank')}, with {counted(len(values), 'sample')}."
-    misses = _near_misses(values, len(results), case.batch_size)
+    misses = list(_near_misses(values, len(results), case.batch_size))
+    if name == "accuracy":  # any miscount gives so many hits out of all, which points to no cause
+        miscounts = [hits / len(values) for hits in range(len(values) + 1)]
+        misses = [miss for miss in misses if not any(close(miss.value, m) for m in miscounts)]
     expect_all(results, truth, name, given=given, near_misses=misses)
 
 
@@ -226,10 +237,8 @@ def _near_misses(values: Tensor, world_size: int, batch_size: int) -> Iterator[N
     ],
 )
 def predict_in_order(trial: Trial) -> None:
-    sizes = zip(cases.dataset_sizes(trial), (4, 1, 50), strict=True)
-    usual = [Evaluation(trial, size, batch_size) for size, batch_size in sizes]
-    small = [Evaluation(trial, size) for size in cases.small_sizes(trial)]
-    cases.judge_cases(trial, _evaluate, _judge_outputs, usual, small, FEW_SAMPLES)
+    settings = zip(cases.dataset_sizes(trial), (4, 1, 50), strict=True)
+    _judge_evaluations(trial, _judge_outputs, [Evaluation(trial, *each) for each in settings])
 
 
 def _judge_outputs(case: Evaluation, ranks: list[RankEvaluation]) -> None:
@@ -238,18 +247,22 @@ def _judge_outputs(case: Evaluation, ranks: list[RankEvaluation]) -> None:
     _expect_eval_mode(ranks)
     for rank, result in enumerate(results):
         if not close(result, case.outputs):
-            raise _wrong_outputs(case.given, case.outputs, rank, result)
+            raise _wrong_outputs(case.given, case.outputs, len(ranks), rank, result)
     _expect_shared_work(case, ranks)
     _expect_small_batches(case, ranks)
 
 
-def _wrong_outputs(given: str, expected: Tensor, rank: int, result: Tensor) -> Wrong:
+def _wrong_outputs(
+    given: str, expected: Tensor, world_size: int, rank: int, result: Tensor
+) -> Wrong:
     seen = f"{given}, one process gets {brief(expected)}. Rank {rank} returned {brief(result)}."
     if result.dim() != expected.dim() or result.shape[1:] != expected.shape[1:]:
         return Wrong("a row must be the model's whole output for one sample.", seen)
     if len(result) > len(expected):
         extra = counted(len(result) - len(expected), "row")
-        return Wrong("the padding is still there.", seen, f"That is {extra} too many.")
+        padded = len(result) == world_size * math.ceil(len(expected) / world_size)
+        mistake = "the padding is still there." if padded else "there are too many rows."
+        return Wrong(mistake, seen, f"That is {extra} too many.")
     samples = [next((i for i, y in enumerate(expected) if close(row, y)), None) for row in result]
     if None in samples:
         return Wrong(

@@ -21,8 +21,10 @@ SAVED_FROM = "cuda:0"
 class LoadedModel(NamedTuple):
     """What the answer returned on one rank, and where it put the tensors."""
 
-    model: Any
+    other: str | None  # a description of it, unless it is the model that the answer was given
     wrapped: bool
+    state: State
+    modes: set[bool]  # each layer's `training`
     given_device: str
     file_devices: set[str]
     model_devices: set[str]
@@ -53,17 +55,24 @@ def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> LoadedModel
         loaded.extend(found.values())
         return found
 
+    model = _network(width)
     with patched("torch:load", lambda _: watched):
-        model = answer(_network(width), path, device)
-    tensors = (*model.parameters(), *model.buffers()) if isinstance(model, nn.Module) else ()
+        returned = answer(model, path, device)
+    tensors = (*model.parameters(), *model.buffers())
     # With assign=True a parameter is a new tensor on the loaded one's memory, and so its GPU.
     by_memory = {tensor.data_ptr(): where(tensor) for tensor in loaded}
     places = {
         by_memory.get(t.data_ptr(), "cpu") if where(t) == "cpu" else where(t) for t in tensors
     }
-    wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
+    other = "another module" if isinstance(returned, nn.Module) else brief(returned)
     return LoadedModel(
-        model, wrapped, where(torch.ones(1).to(device)), set(map(where, loaded)), places
+        None if returned is model else other,
+        isinstance(returned, nn.parallel.DistributedDataParallel),
+        model.state_dict(),
+        {layer.training for layer in model.modules()},
+        where(torch.ones(1).to(device)),
+        set(map(where, loaded)),
+        places,
     )
 
 
@@ -95,11 +104,11 @@ def load_replica(trial: Trial) -> None:
 
 
 def _judge(state: State, rank: int, replica: LoadedModel) -> None:
-    model, given = replica.model, f"Rank {rank} was given {replica.given_device}"
+    given = f"Rank {rank} was given {replica.given_device}"
     if replica.wrapped:
         raise Wrong("it wraps the model in DDP.", "Evaluation has no gradients to average.")
-    if not isinstance(model, nn.Module):
-        raise Wrong("it must return the model.", f"Rank {rank} returned {brief(model)}.")
+    if replica.other is not None:
+        raise Wrong("it must return the model.", f"Rank {rank} returned {replica.other}.")
     if others := sorted(replica.file_devices - {"cpu", replica.given_device}):
         raise Wrong(
             "the file lands on a GPU that isn't this rank's device.",
@@ -112,10 +121,9 @@ def _judge(state: State, rank: int, replica: LoadedModel) -> None:
             f"{given}, and its model is on {' and '.join(sorted(replica.model_devices))}.",
             "load_state_dict copies values into the model. It doesn't move it.",
         )
-    own = model.state_dict()
     for name, saved in state.items():
-        same = name in own and close(own[name], saved)
+        same = name in replica.state and close(replica.state[name], saved)
         seen = f"On rank {rank}, {name!r} is not what was saved."
         expect(same, "the model doesn't have the file's values.", seen)
-    if any(layer.training for layer in model.modules()):
+    if replica.modes != {False}:
         raise Wrong("the model is in training mode.", "A state dict doesn't hold the model's mode.")

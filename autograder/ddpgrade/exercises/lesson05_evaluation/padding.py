@@ -1,18 +1,21 @@
 """Removing padding: from a sampler's indices, and from rows that were padded to be gathered."""
 
+import math
 import operator
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
 
 from ddpgrade.exercises.lesson05_evaluation import cases
-from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
+from ddpgrade.kit import PerRank, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, raised
 from ddpgrade.kit.expect import expect, expect_type
 from ddpgrade.kit.words import brief, listed
 
+FILLERS = (0, -1, math.nan, math.inf, -math.inf)  # what rows may be padded with
 UNEQUAL_ROOM = Crash(
     raised("invalid tensor size"),
     "the tensors in one all_gather have different shapes.",
@@ -20,12 +23,6 @@ UNEQUAL_ROOM = Crash(
     "is sent and for all that receive.",
     show="all",
 )
-
-
-def _trim(answer: Answer, sampler: DistributedSampler[int]) -> Any:
-    kept = answer(sampler)
-    # A generator can't be sent back, and its name is all that the verdict needs.
-    return type(kept) if hasattr(kept, "__next__") else kept
 
 
 @exercise(
@@ -40,14 +37,22 @@ def _trim(answer: Answer, sampler: DistributedSampler[int]) -> Any:
 )
 def drop_padding(trial: Trial) -> None:
     sizes = [*cases.dataset_sizes(trial), *cases.small_sizes(trial)]
-    seed = trial.randint(0, 999)
+    seed, epoch = trial.randint(0, 999), trial.randint(1, 9)
 
-    def samplers(data: Any, shuffle: bool) -> PerRank[DistributedSampler[int]]:
-        ranks = trial.ranks
-        return PerRank(DistributedSampler(data, len(ranks), rank, shuffle, seed) for rank in ranks)
+    def sampler(size: int, rank: int, shuffle: bool) -> DistributedSampler[int]:
+        data: Any = range(100, 100 + size)  # items that can't be taken for indices
+        made: DistributedSampler[int] = DistributedSampler(
+            data, trial.world_size, rank, shuffle, seed
+        )
+        made.set_epoch(epoch)
+        return made
 
-    by_case = [(samplers(range(size), shuffle),) for shuffle in (False, True) for size in sizes]
-    for (by_rank,), results in zip(by_case, trial.run_each(_trim, by_case), strict=True):
+    by_case = [
+        (PerRank(sampler(size, rank, shuffle) for rank in trial.ranks),)
+        for shuffle in (False, True)
+        for size in sizes
+    ]
+    for (by_rank,), results in zip(by_case, trial.call_each(by_case), strict=True):
         expect_type(results, list)
         _judge_indices(by_rank, results)
 
@@ -100,18 +105,32 @@ def gather_rows(trial: Trial) -> None:
     def floats(sizes: list[int], *shape: int) -> PerRank[torch.Tensor]:
         return PerRank(trial.randn(size, *shape) for size in sizes)
 
+    def ending_in(filler: float) -> PerRank[torch.Tensor]:
+        """Pieces whose last rows are real, but look like padding."""
+        pieces = floats(trial.uneven_sizes(2), width)
+        for piece in pieces:
+            piece[-1] = filler
+        return pieces
+
+    def uneven(convert: Callable[[torch.Tensor], torch.Tensor]) -> PerRank[torch.Tensor]:
+        return PerRank(map(convert, floats(trial.uneven_sizes())))
+
     width = trial.randint(2, 5)
-    with_zeros = floats(trial.uneven_sizes(2), width)
-    for piece in with_zeros:
-        piece[-1] = 0  # real rows that look like padding
+    rising = sorted(trial.uneven_sizes(6))  # long enough for a row to show behind the padding
     usual = [
-        floats(trial.uneven_sizes(), width),
-        with_zeros,
-        PerRank((piece * 1000).long() + 2**40 for piece in floats(trial.uneven_sizes())),
+        floats(rising, width),
+        floats([*rising[:0:-1], 1], width, 2),
+        *map(ending_in, FILLERS),
+        # No one dtype holds both of the next two.
+        uneven(lambda piece: (piece * 1000).long() + 2**60),
+        uneven(lambda piece: piece.double() / 3),
+        uneven(torch.Tensor.half),
+        uneven(lambda piece: piece > 0),
         floats([3] * trial.world_size, 2, width),
-        floats(trial.uneven_sizes(), width, 2),
     ]
-    sparse = [floats([0, *trial.uneven_sizes()[1:]], width), floats([0] * trial.world_size, width)]
+    sparse = [
+        floats(sizes, width) for sizes in ([0, *rising[1:]], [*rising[1:], 0], [0] * len(rising))
+    ]
     mistake = "it fails when a rank has no rows."
     cases.judge_cases(trial, operator.call, _judge_rows, usual, sparse, mistake, [UNEQUAL_ROOM])
     if pickled := [call for calls in trial.trace for call in calls if call.is_object_collective]:
@@ -129,16 +148,43 @@ def _judge_rows(pieces: list[torch.Tensor], results: list[Any]) -> None:
             raise Wrong("the rows have changed shape.", seen)
         if result.dtype != joined.dtype:
             raise Wrong("the dtype has changed.", seen, "A new tensor is float32 unless you say.")
-        missing = len(joined) - len(result)
-        expect(missing >= 0, "the padding is still there.", seen)
-        if missing == len(pieces) and not pieces[0][-1:].any():
-            advice = "Some real rows are all zeros. Only a length can say where padding begins."
-            raise Wrong("it takes real rows for padding.", seen, advice)
-        if missing and torch.equal(result, pieces[rank]):
-            raise Wrong("a rank returns only its own rows.", seen)
-        expect(not missing, "rows are missing.", seen)
-        if torch.equal(result, joined):
-            continue
-        if sorted(result.tolist()) == sorted(joined.tolist()):
-            raise Wrong("the rows are out of order.", seen, "Rank 0's come first, then rank 1's.")
-        raise Wrong("the values have changed.", seen, "Did they pass through another dtype?")
+        if not _same(result, joined):
+            raise _wrong_rows(pieces, rank, result, seen)
+
+
+def _wrong_rows(pieces: list[torch.Tensor], rank: int, result: torch.Tensor, seen: str) -> Wrong:
+    """The verdict on a result whose rows have the right shape and dtype."""
+    joined, longest = torch.cat(pieces), max(map(len, pieces))
+    if len(result) > len(joined):
+        padded = len(result) == longest * len(pieces)
+        return Wrong("the padding is still there." if padded else "there are too many rows.", seen)
+    if len(result) < len(joined):
+        if _same(result, pieces[rank]):
+            return Wrong("a rank returns only its own rows.", seen)
+        for filler in FILLERS:
+            real = [not _same(row.double(), torch.full(row.shape, filler)) for row in joined]
+            if _same(result, joined[real]):
+                advice = (
+                    f"Some real rows are all {filler}. Only a length can say where padding begins."
+                )
+                return Wrong("it takes real rows for padding.", seen, advice)
+        return Wrong("rows are missing.", seen)
+    if sorted(map(str, result.tolist())) == sorted(map(str, joined.tolist())):
+        return Wrong("the rows are out of order.", seen, "Rank 0's come first, then rank 1's.")
+    first = next(i for i, row in enumerate(joined) if not _same(result[i], row))
+    where = f"Row {first} is {brief(result[first].tolist())}, not {brief(joined[first].tolist())}."
+    # Where each row would be if the padded pieces were joined, and only the end cut off.
+    places = [at * longest + i for at, piece in enumerate(pieces) for i in range(len(piece))]
+    kept = [place for place in places if place < len(result)]
+    if places[first] != first and kept[-1] > first and _same(result[kept], joined[: len(kept)]):
+        advice = "Once the pieces are joined, is all the padding at the end?"
+        return Wrong("it keeps padding and cuts off real rows.", seen, where, advice)
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.int64, torch.int32):
+        if _same(result, joined.to(dtype).to(joined.dtype)):
+            return Wrong("the values have changed.", seen, "Did they pass through another dtype?")
+    return Wrong("some rows are not the ones that belong there.", seen, where)
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Like `torch.equal`, but nan equals nan."""
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())

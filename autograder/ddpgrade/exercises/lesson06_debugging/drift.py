@@ -1,8 +1,11 @@
 """Repairs of ranks that part without an error: in the data that they draw, or in their weights."""
 
 import math
+import random
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,7 +16,7 @@ from ddpgrade.kit.expect import close, expect, expect_type, odd_rank
 from ddpgrade.kit.training import Batch, joined, trained, weights_of
 from ddpgrade.kit.words import brief, listed
 
-KEEPS = (0.3, 0.3, 0.7)  # the first two show whether each call draws afresh
+KEEPS = (0.3, 0.3, 0.7, 0.0, 1.0)  # the first two show whether each call draws afresh
 # Among some 3000 zeros, chance is this far off in fewer than one draw in a billion.
 SHARE_TOLERANCE = 0.06
 RAGGED = Crash(
@@ -23,9 +26,20 @@ RAGGED = Crash(
 )
 
 
-def _draw(answer: Answer, labels: Tensor, seed: int) -> tuple[list[Any], tuple[float, ...]]:
-    torch.manual_seed(seed + dist.get_rank())
-    return [answer(labels.clone(), keep) for keep in KEEPS], tuple(torch.rand(4).tolist())
+# The global generators: how to seed each, and how to draw from it.
+GENERATORS: dict[str, tuple[Callable[[int], object], Callable[[], float]]] = {
+    "torch.rand": (torch.manual_seed, lambda: torch.rand((), dtype=torch.float64).item()),
+    "random.random": (random.seed, random.random),
+    "numpy.random.random": (np.random.seed, np.random.random),
+}
+
+
+def _draw(answer: Answer, labels: Tensor, seed: int) -> tuple[list[Any], dict[str, float]]:
+    """The answer's result for each of `KEEPS`, and then each global generator's next number."""
+    for set_seed, _ in GENERATORS.values():
+        set_seed(seed + dist.get_rank())
+    results = [answer(labels.clone(), keep) for keep in KEEPS]
+    return results, {name: draw() for name, (_, draw) in GENERATORS.items()}
 
 
 @exercise(
@@ -39,7 +53,7 @@ def _draw(answer: Answer, labels: Tensor, seed: int) -> tuple[list[Any], tuple[f
     ],
 )
 def thin_out(trial: Trial) -> None:
-    labels = (trial.randn(4000 + trial.randint(0, 99)) * 0.9).abs().long()
+    labels = (trial.randn(4000 + trial.randint(0, 99)) * 0.9).long()  # some are negative
     run = trial.run(_draw, labels, trial.randint(0, 10**6), crashes=[RAGGED])
     draws, afterwards = zip(*run.results, strict=True)
     for keep, by_rank in zip(KEEPS, zip(*draws, strict=True), strict=True):
@@ -50,16 +64,21 @@ def thin_out(trial: Trial) -> None:
         share = float((chosen == 0).sum() / (labels == 0).sum())
         if abs(share - keep) > SHARE_TOLERANCE:
             seen = f"With keep={keep}, it kept {share:.0%} of them."
-            advice = "One draw should decide, and not a blend of several."
-            raise Wrong("it keeps the wrong share of the zeros.", f"{seen} {advice}")
+            # What is left if a sample needs every rank's draw, or any rank's.
+            blends = (keep**trial.world_size, 1 - (1 - keep) ** trial.world_size)
+            if trial.trace[0] and any(abs(share - blend) < SHARE_TOLERANCE / 2 for blend in blends):
+                seen += " Does one draw decide, or a blend of the ranks' draws?"
+            raise Wrong("it keeps the wrong share of the zeros.", seen)
     seen = "Two calls returned the same list, so the other zeros would never be trained on."
     expect(draws[0][0] != draws[0][1], "every call keeps the same samples.", seen)
-    if len(set(afterwards)) < trial.world_size:
-        raise Wrong(
-            "it leaves the ranks' global generators in the same state.",
-            "Afterwards torch.rand gave them the same numbers, so they would share their dropout "
-            "masks and augmentations. torch.manual_seed reaches further than this function.",
-        )
+    for name in GENERATORS:
+        if len({numbers[name] for numbers in afterwards}) < trial.world_size:
+            raise Wrong(
+                "it leaves the ranks' global generators in the same state.",
+                f"Afterwards {name} gave them the same numbers, so they would share whatever they "
+                "draw from it, such as their augmentations. A global seed reaches further than "
+                "this function.",
+            )
 
 
 def _judge_lists(trial: Trial, by_rank: tuple[Any, ...], size: int) -> None:
@@ -80,16 +99,18 @@ def _judge_lists(trial: Trial, by_rank: tuple[Any, ...], size: int) -> None:
             f"Each has {lengths[0]} indices. Nothing would hang, but the sampler's shards would "
             "overlap.",
         )
-    seen = f"They kept {listed(lengths)} samples. Each used its own random numbers."
+    seen = f"They kept {listed(lengths)} samples. Do they use the same random numbers?"
     boxed = any(call.origin == "broadcast_object_list" for call in trial.trace[0])
     unread = "broadcast_object_list changes only the list that it is given. Do you read that list?"
     raise Wrong("the ranks build different datasets.", seen, unread if boxed else "")
 
 
-LR, FEATURES, ROWS = 0.02, 3, 8
+FEATURES, ROWS = 3, 8
 # The size of the targets, and so of the loss, in each step on rank 0 and on the last rank. Rank
 # 0's loss, the largest loss and the mean loss each rise in different steps.
-TARGET_SIZES = ((3, 10), (4, 6), (3, 10), (4, 6), (3, 9), (8, 8), (3, 6), (3, 3))
+TARGET_SIZES = ((3, 10), (4, 6), (3, 10), (4, 6), (3, 9), (8, 8), (6, 7), (3, 6), (3, 3))
+# After the second step come steps with blank inputs, whose loss is exact: a tie, and a slight rise.
+BLANK_SIZES = (4, 4, 4.0001)
 
 
 class Net(nn.Module):
@@ -98,15 +119,16 @@ class Net(nn.Module):
         self.body, self.head = nn.Linear(FEATURES, 4), nn.Linear(4, 1)
 
     def forward(self, inputs: Tensor) -> Any:
-        return self.head(self.body(inputs).tanh())
+        """The output is 0 for a blank input, whatever the weights."""
+        return self.head(self.body(inputs).tanh()) * inputs.any(dim=1, keepdim=True)
 
 
-def _tune(answer: Answer, net: Net, steps: list[list[Batch]], seed: int) -> list[Tensor]:
+def _tune(answer: Answer, net: Net, steps: list[list[Batch]], lr: float, seed: int) -> list[Tensor]:
     """The weights at each forward pass, and at the end."""
     torch.manual_seed(seed + dist.get_rank())
     history = []
     net.register_forward_pre_hook(lambda module, _: history.append(weights_of(module)))
-    answer(net, [mine(batches) for batches in steps], LR)
+    answer(net, [mine(batches) for batches in steps], lr)
     return [*history, weights_of(net)]
 
 
@@ -116,9 +138,9 @@ def _batches(trial: Trial, first: int, last: int) -> list[Batch]:
     return [(trial.randn(ROWS, FEATURES), size * trial.randn(ROWS, 1).sign()) for size in sizes]
 
 
-def _tuned_alone(net: Net, steps: list[list[Batch]], watched: slice) -> Tensor:
+def _tuned_alone(net: Net, steps: list[list[Batch]], lr: float, watched: slice) -> Tensor:
     """One process's weights, if the `watched` rows' loss decides on the learning rate."""
-    lr, previous = LR, math.inf
+    previous = math.inf
     for inputs, targets in map(joined, steps):
         loss = (net(inputs) - targets).square()[watched].mean().item()
         net = trained(net, [(inputs, targets)], nn.MSELoss(), lr)
@@ -139,7 +161,12 @@ def _tuned_alone(net: Net, steps: list[list[Batch]], watched: slice) -> Tensor:
 def fine_tune(trial: Trial) -> None:
     net = trial.seeded(Net(), shrink=3)
     steps = [_batches(trial, *sizes) for sizes in TARGET_SIZES]
-    histories = trial.run(_tune, net, steps, trial.randint(0, 10**6)).results
+    steps[2:2] = [
+        [(torch.zeros(ROWS, FEATURES), torch.full((ROWS, 1), float(size)))] * trial.world_size
+        for size in BLANK_SIZES
+    ]
+    lr = trial.randint(30, 50) / 1000
+    histories = trial.run(_tune, net, steps, lr, trial.randint(0, 10**6)).results
     passes = min(map(len, histories)) - 1
     seen = f"A rank made {passes} forward passes for {len(steps)} batches."
     expect(passes >= len(steps), "it doesn't train `net` on every batch.", seen)
@@ -148,20 +175,22 @@ def fine_tune(trial: Trial) -> None:
     given, body = weights_of(net), len(weights_of(net.body))
     if not torch.equal(start[:body], given[:body]):
         raise Wrong("the body loses its weights.", "Only the head starts afresh.")
-    if torch.equal(start, given):
+    head = slice(body, body + net.head.weight.numel())
+    if torch.equal(start[head], given[head]):
         raise Wrong("the head keeps its old weights.", "It must start afresh, on all ranks alike.")
     nn.utils.vector_to_parameters(start, net.parameters())
-    if close(end, _tuned_alone(net, steps, slice(None))):
+    if close(end, _tuned_alone(net, steps, lr, slice(None))):
         return
-    if close(end, _tuned_alone(net, steps, slice(ROWS))):
+    if close(end, _tuned_alone(net, steps, lr, slice(ROWS))):
         seen = "The replicas agree, but one process would look at the loss of the whole batch."
         raise Wrong("the learning rate follows rank 0's loss.", seen)
-    if close(end, _tuned_alone(net, steps, slice(0))):
+    if close(end, _tuned_alone(net, steps, lr, slice(0))):
         raise Wrong("the learning rate never falls.", "The mean loss rose in several steps.")
     raise Wrong(
         "the replicas agree, but not with one process.",
         "From the same start, one process ends with other weights. It halves the learning rate "
-        "after each step whose mean loss is above that of the step before.",
+        "after each step whose mean loss is above that of the step before, however slightly, "
+        "and not after a tie.",
     )
 
 

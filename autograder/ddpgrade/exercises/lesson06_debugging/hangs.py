@@ -1,26 +1,26 @@
 """Repairs of hangs: a report on one rank, a step that one rank skips, and uneven inputs."""
 
+import copy
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise, mine
+from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, LaunchError, hangs, raised
 from ddpgrade.kit.expect import close, expect, expect_type, odd_rank
-from ddpgrade.kit.training import Batch, joined, trained, updates, weights_of
+from ddpgrade.kit.training import Batch, flat, gradient_of, joined, updates, weights_of
 from ddpgrade.kit.words import brief, briefly, listed
 from ddplab.trace.events import JOIN
 
-LR, FEATURES, ROWS = 0.1, 3, 8
-HUGE = 1e30  # as a target, it overflows the squared error but not its gradient
+LR, MOMENTUM, FEATURES, ROWS = 0.1, 0.9, 3, 8
 
 
-def random_batch(trial: Trial) -> Batch:
-    return trial.randn(ROWS, FEATURES), trial.randn(ROWS, 1)
+def random_batch(trial: Trial, rows: int = ROWS) -> Batch:
+    return trial.randn(rows, FEATURES), trial.randn(rows, 1)
 
 
 def _paths_differ(error: LaunchError) -> bool:
@@ -45,12 +45,15 @@ def progress_report(trial: Trial) -> None:
     _judge_report(trial, counts, "some ranks skip a collective.")
     idle = [(0, 0)] * (trial.world_size - 1)
     _judge_report(trial, idle + counts[:1], "a rank that has seen nothing skips a collective.")
+    _judge_report(trial, [(0, counts[0][1]), *idle], "some ranks skip a collective.")
 
 
 def _judge_report(trial: Trial, counts: list[tuple[int, int]], hang: str) -> None:
     given = f"The ranks' (correct, seen) were {listed(counts)}."
     crashes = [
-        Crash(raised(ZeroDivisionError), "it divides by one rank's own count.", given=given),
+        Crash(
+            raised(ZeroDivisionError), "it divides by zero.", "Which count is never 0?", given=given
+        ),
         Crash(_paths_differ, hang, "Which lines does each rank reach?", given=given),
     ]
     correct, seen = map(PerRank, zip(*counts, strict=True))
@@ -59,7 +62,7 @@ def _judge_report(trial: Trial, counts: list[tuple[int, int]], hang: str) -> Non
         raise Wrong("rank 0 must return a float.", given, f"It returned {brief(first)}.")
     total = sum(seen)
     if not close(first, accuracy := sum(correct) / total):
-        own = seen[0] > 0 and close(first, correct[0] / seen[0])
+        own = correct[0] > 0 and close(first, correct[0] / seen[0])
         raise Wrong(
             "rank 0 reports only its own samples." if own else "the accuracy is wrong.",
             given,
@@ -74,18 +77,34 @@ SKIPS_ALONE = Crash(
     _paths_differ,
     "the ranks don't skip together.",
     "How could a rank with a good batch know that it must skip?",
-    given="One rank's loss was not finite, and from then on their calls didn't pair up.",
+    given="In some calls a rank's loss was not finite, and the ranks' collectives didn't pair up.",
 )
 
 
-def _with_momentum(model: nn.Module) -> torch.optim.Optimizer:
-    """An optimizer for which a step on a zero gradient differs from no step."""
-    return torch.optim.SGD(model.parameters(), lr=LR, momentum=0.9)
+class GuardedCall(NamedTuple):
+    """One call of `guarded_step`, on one rank."""
+
+    returned: Any
+    weights: Tensor
+    momentum: list[Tensor]
 
 
-def _guard(answer: Answer, net: nn.Module, steps: list[list[Batch]]) -> list[tuple[Any, Tensor]]:
-    args = DDP(net), _with_momentum(net), nn.MSELoss()
-    return [(answer(*args, *mine(batches)), weights_of(net)) for batches in steps]
+def _shifted_loss(shift: float, outputs: Tensor, targets: Tensor) -> Tensor:
+    """A loss of any size, whose gradient is that of the mean squared error."""
+    return nn.functional.mse_loss(outputs, targets) + shift
+
+
+def _guard(
+    answer: Answer, net: nn.Module, batches: list[Batch], shifts: list[float]
+) -> list[GuardedCall]:
+    # With momentum, a step on a zero gradient differs from no step.
+    optimizer = torch.optim.SGD(net.parameters(), lr=LR, momentum=MOMENTUM)
+    model, calls = DDP(net), []
+    for batch, shift in zip(batches, shifts, strict=True):
+        returned = answer(model, optimizer, partial(_shifted_loss, shift), *batch)
+        momentum = [own["momentum_buffer"].clone() for own in optimizer.state.values() if own]
+        calls.append(GuardedCall(returned, weights_of(net), momentum))
+    return calls
 
 
 @exercise(
@@ -100,30 +119,42 @@ def _guard(answer: Answer, net: nn.Module, steps: list[list[Batch]]) -> list[tup
 )
 def guarded_step(trial: Trial) -> None:
     net = trial.seeded(nn.Linear(FEATURES, 1), shrink=3)
-    faults = {2: (trial.world_size - 1, math.nan), 4: (0, math.inf), 6: (0, HUGE)}
-    steps = [[random_batch(trial) for _ in trial.ranks] for _ in range(8)]
-    for step, (rank, value) in faults.items():
-        steps[step][rank][1][0] = value
-    by_rank = trial.run(_guard, net, steps, crashes=[SKIPS_ALONE]).results
+    last = trial.world_size - 1
+    # By step, then by rank. A bad target spoils the gradient too, and a shift only the loss.
+    bad_targets = {2: {last: math.nan}, 4: {0: math.inf}, 8: dict.fromkeys(trial.ranks, math.nan)}
+    shifts = {6: {0: math.inf}, 7: {last // 2: -math.inf}, 9: {0: 1e30}, 10: {last: -1e30}}
+    steps = [[random_batch(trial) for _ in trial.ranks] for _ in range(11)]
+    for step, targets in bad_targets.items():
+        for rank, value in targets.items():
+            steps[step][rank][1][0] = value
+    unusual = [bad_targets.get(step) or shifts.get(step, {}) for step in range(len(steps))]
+    bad = [not all(map(math.isfinite, losses.values())) for losses in unusual]
+    by_rank = trial.run(
+        _guard,
+        net,
+        PerRank(map(list, zip(*steps, strict=True))),
+        PerRank([shifts.get(i, {}).get(r, 0.0) for i in range(len(steps))] for r in trial.ranks),
+        crashes=[SKIPS_ALONE],
+    ).results
 
-    good_batches = (joined(batches) for step, batches in enumerate(steps) if step not in faults)
-    one_process = updates(net, good_batches, nn.MSELoss(), _with_momentum(net))
-    for step, outcomes in enumerate(zip(*by_rank, strict=True)):
-        said, replicas = zip(*outcomes, strict=True)
-        if step in faults:
-            culprit, target = faults[step]
-            loss = "nan" if math.isnan(target) else "inf"
-            when = f"In call {step + 1}, rank {culprit}'s loss was {loss}."
-            if target == HUGE and any(stepped is True for stepped in said):
-                why = "The loss overflowed. Its gradient was enormous, but finite."
-                raise Wrong("it steps although a loss is infinite.", when, why)
-        else:
-            when = f"In call {step + 1}, every loss was finite."
+    good_batches = (joined(batches) for step, batches in enumerate(steps) if not bad[step])
+    one_process = updates(net, good_batches, nn.MSELoss(), LR, momentum=MOMENTUM)
+    for step, *calls in zip(range(len(steps)), *by_rank, strict=True):
+        said = [call.returned for call in calls]
+        losses = [f"rank {rank}'s loss was {loss}" for rank, loss in unusual[step].items()]
+        when = f"In call {step + 1}, {listed(losses) if losses else 'every loss was finite'}."
+        if not bad[step]:
             next(one_process)
-        for rank, weights in enumerate(replicas):
-            _judge_step(rank, weights, weights_of(net), step in faults, when)
+        elif step in shifts and not any(close(call.weights, weights_of(net)) for call in calls):
+            why = "Its gradient was finite, as it can be when a loss overflows."
+            raise Wrong("it steps although a loss is infinite.", when, why)
+        for rank, call in enumerate(calls):
+            _judge_step(rank, call.weights, weights_of(net), bad[step], when)
+            if bad[step] and not close(flat(call.momentum), flat(by_rank[rank][step - 1].momentum)):
+                mistake = "it changes the optimizer's state in a step that must be skipped."
+                raise Wrong(mistake, when, f"Rank {rank}'s momentum changed.")
         expect_type(said, bool, "True or False", "A tensor gives up its value to bool().")
-        if set(said) != {step not in faults}:
+        if set(said) != {not bad[step]}:
             seen = f"The ranks returned {listed(said)}."
             raise Wrong("the result doesn't say whether it stepped.", when, seen)
 
@@ -153,7 +184,8 @@ def _judge_step(rank: int, weights: Tensor, expected: Tensor, bad: bool, when: s
 def _epoch(answer: Answer, net: nn.Module, shard: list[Batch]) -> tuple[Any, Tensor, int]:
     passes: list[None] = []
     net.register_forward_hook(lambda *_: passes.append(None))
-    loss = answer(DDP(net), torch.optim.SGD(net.parameters(), lr=LR), nn.MSELoss(), iter(shard))
+    optimizer = torch.optim.SGD(net.parameters(), lr=LR)
+    loss = answer(DDP(net), optimizer, nn.HuberLoss(), iter(shard))
     return loss, weights_of(net), len(passes)
 
 
@@ -161,12 +193,14 @@ def _epoch_alone(
     net: nn.Module, shards: list[list[Batch]], by_active: bool = False
 ) -> tuple[Tensor, list[float]]:
     """One process's weights and each batch's loss, where a finished rank adds no gradient."""
-    losses = []
+    net, losses = copy.deepcopy(net), []
     for step in range(max(map(len, shards))):
         active = [shard[step] for shard in shards if step < len(shard)]
-        losses += [nn.MSELoss()(net(inputs), targets).item() for inputs, targets in active]
-        lr = LR if by_active else LR * len(active) / len(shards)
-        net = trained(net, [joined(active)], nn.MSELoss(), lr)
+        own = torch.stack([nn.HuberLoss()(net(inputs), targets) for inputs, targets in active])
+        losses += own.tolist()
+        net.zero_grad()
+        (own.sum() / len(active if by_active else shards)).backward()
+        nn.utils.vector_to_parameters(weights_of(net) - LR * gradient_of(net), net.parameters())
     return weights_of(net), losses
 
 
@@ -213,12 +247,14 @@ def train_uneven(trial: Trial) -> None:
     counts = trial.uneven_sizes(2)
     _judge_epoch(trial, counts)
     if trial.world_size > 1:
-        _judge_epoch(trial, [0, *counts[1:]])
+        _judge_epoch(trial, [0, counts[1], *[0] * (trial.world_size - 2)])
 
 
 def _judge_epoch(trial: Trial, counts: list[int]) -> None:
     net = trial.seeded(nn.Linear(FEATURES, 1), shrink=3)
-    shards = PerRank([random_batch(trial) for _ in range(count)] for count in counts)
+    shards = PerRank(
+        [random_batch(trial, trial.randint(2, ROWS)) for _ in range(count)] for count in counts
+    )
     given = f"The ranks had {listed(counts)} batches."
     run = trial.run(_epoch, net, shards, crashes=_uneven_crashes(given))
     means, replicas, passes = zip(*run.results, strict=True)
@@ -242,5 +278,5 @@ def _judge_epoch(trial: Trial, counts: list[int]) -> None:
             "the mean loss is wrong." if agree else "the ranks return different losses.",
             given,
             f"They returned {briefly(means)}; the mean over all {len(losses)} batches is "
-            f"{brief(mean)}. Every batch counts the same, whichever rank had it.",
+            f"{brief(mean)}. Every batch counts the same, whatever its size and its rank.",
         )
