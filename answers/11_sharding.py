@@ -68,6 +68,11 @@ def owners_as_groups(sizes, world_size):
     return [[i for i, owner in enumerate(owners) if owner == rank] for rank in range(world_size)]
 
 
+@wrong("assign_owners", "though the job has")
+def owners_among_the_jobs_ranks(sizes, world_size):
+    return owners_in_runs(sizes, dist.get_world_size())
+
+
 def padded(flat):
     return F.pad(flat, (0, -len(flat) % dist.get_world_size()))
 
@@ -103,6 +108,54 @@ def slice_by_a_reduce_for_each_rank(flat):
     for rank, part in enumerate(parts):
         dist.reduce(part, dst=rank)
     return parts[dist.get_rank()] / dist.get_world_size()
+
+
+def passed_on(tensor):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    handle = dist.isend(tensor, (rank + 1) % ranks)
+    dist.recv(incoming := torch.empty_like(tensor), (rank - 1) % ranks)
+    handle.wait()
+    return incoming
+
+
+@right("mean_slice")
+def slice_by_half_a_ring(flat):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    parts = padded(flat).chunk(ranks)
+    total = parts[rank - 1]
+    for turn in range(2, ranks + 1):
+        total = passed_on(total) + parts[rank - turn]
+    return total / ranks
+
+
+@wrong("mean_slice", "called recv")
+def slice_of_a_sum_passed_round(flat):
+    total = flat
+    for _ in range(dist.get_world_size() - 1):
+        total = passed_on(total) + flat
+    return own_part(total) / dist.get_world_size()
+
+
+@wrong("mean_slice", "called reduce_scatter")
+def slice_of_a_whole_sum_for_each_rank(flat):
+    return own_part(summed_slice(flat.repeat(dist.get_world_size()))) / dist.get_world_size()
+
+
+@wrong("mean_slice", "loses digits of a float64 tensor")
+def slice_in_float32(flat):
+    return slice_from_a_list(flat.float()).to(flat.dtype)
+
+
+@wrong("mean_slice", "different dtypes")
+def slice_into_the_default_dtype(flat):
+    part = torch.empty(own_part(flat).shape)
+    dist.reduce_scatter_single(part, padded(flat))
+    return part / dist.get_world_size()
+
+
+@wrong("mean_slice", "padding isn't zero")
+def slice_padded_with_ones(flat):
+    return slice_from_a_list(F.pad(flat, (0, -len(flat) % dist.get_world_size()), value=1))
 
 
 @wrong("mean_slice", "receives more than its slice")
@@ -464,6 +517,29 @@ class LoadsNothing(ByParameter):
         self.state = state
 
 
+@wrong("Zero1", "doesn't carry on from state_dict()")
+class StateFiledByAddress(ByParameter):
+    def state_dict(self):
+        return {id(p): state for p, state in self.inner.state.items()}
+
+    def load_state_dict(self, state):
+        self.inner.state.update({p: state[id(p)] for p in self.own() if id(p) in state})
+
+
+@wrong("Zero1", "not with the plain optimizer")
+class PassesOnOnlyTheLearningRate(ByParameter):
+    def __init__(self, params, optimizer_class, lr, **options):
+        super().__init__(params, optimizer_class, lr=lr)
+
+
+@wrong("Zero1", "not with the plain optimizer")
+class SharesInBfloat16(ByParameter):
+    def share(self):
+        for p, owner in self.pairs():
+            dist.broadcast(small := p.data.bfloat16(), src=owner)
+            p.data.copy_(small)
+
+
 @wrong("Zero1", "gone through only once")
 class UsesUpTheGenerator:
     def __init__(self, params, optimizer_class, **options):
@@ -567,6 +643,18 @@ def units_without_a_return(model, mesh):
     units(mesh, *model.blocks, model)
 
 
+@wrong("shard_model", "several blocks are whole at once")
+def units_for_the_first_three_blocks(model, mesh):
+    return units(mesh, *model.blocks[:3], model)
+
+
+@wrong("shard_model", "doesn't train as one process would")
+def units_in_bfloat16(model, mesh):
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    return units(mesh, *model.blocks, model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+
 def checkpointing():
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict
@@ -624,6 +712,22 @@ class LoadsIntoAnEmptyOptimizer(ByStateDicts):
         optimizer.load_state_dict(state["moments"])
 
 
+@wrong("ShardedCheckpoint", "the weights aren't restored")
+class SavesInBfloat16(ByStateDicts):
+    def save(self, model, optimizer, step):
+        state = self.state(model, optimizer, step)
+        state["weights"] = {name: value.bfloat16() for name, value in state["weights"].items()}
+        self.dcp.save(state, checkpoint_id=self.folder)
+
+
+@wrong("ShardedCheckpoint", "Adam's own count of steps")
+class RestartsAdamsCount(ByStateDicts):
+    def restore(self, model, optimizer, state):
+        super().restore(model, optimizer, state)
+        for own in optimizer.state.values():
+            own["step"].zero_()
+
+
 @wrong("ShardedCheckpoint", "learning rate isn't restored")
 class TrustsLoadingInPlace(ByStateDicts):
     def restore(self, model, optimizer, state):
@@ -678,7 +782,7 @@ class GathersToSave(ByStateDicts):
             torch.save(weights, self.folder / "weights.pt")
 
 
-@wrong("ShardedCheckpoint", "what 2 ranks saved can't be loaded by 3")
+@wrong("ShardedCheckpoint", "can't be loaded at another world size")
 class AFileForEachRank:
     def __init__(self, folder):
         self.file = folder / f"{dist.get_rank()}.pt"

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
-from ddpgrade.kit.crashes import LaunchError, cluster_of
+from ddpgrade.kit.crashes import Crash, LaunchError, cluster_of, raised
 from ddpgrade.kit.expect import close, expect, expect_type
 from ddplab.plots.footprint import bytes_of
 from ddplab.trace.events import Call
+
+_ABOUT_DTYPES = Crash(
+    raised(".dtype() ==", "invalid tensor type"),
+    "it gives a collective tensors of different dtypes.",
+    given="`flat` may be float32 or float64.",
+    show="all",
+)
 
 
 class Sliced(NamedTuple):
@@ -18,13 +25,13 @@ class Sliced(NamedTuple):
 
     returned: Any
     occupied: int  # counted in the rank, since a view travels without its storage
-    input_unchanged: bool
+    argument: Tensor  # afterwards
 
 
 def _slice(answer: Answer, given: Tensor) -> Sliced:
     returned = answer(flat := given.clone())
     occupied = bytes_of([returned]) if isinstance(returned, Tensor) else 0
-    return Sliced(returned, occupied, torch.equal(flat, given))
+    return Sliced(returned, occupied, flat)
 
 
 @exercise(
@@ -39,19 +46,18 @@ def _slice(answer: Answer, given: Tensor) -> Sliced:
 )
 def mean_slice(trial: Trial) -> None:
     ranks = trial.world_size
-    lengths = [ranks * trial.randint(3, 6), ranks * trial.randint(3, 6) + 1, ranks + 1, 1]
+    lengths = [ranks * trial.randint(10, 20), ranks * trial.randint(10, 20) + 1, ranks + 1, 1]
     cases = [PerRank(trial.randn(length) for _ in trial.ranks) for length in lengths]
-    crashes = [lambda error: _about_sizes(error, lengths)]
+    cases.append(PerRank(tensor.double() / 3 for tensor in cases[1]))  # too fine for float32
+    crashes = [lambda error: _about_sizes(error, lengths), _ABOUT_DTYPES]
     by_case = trial.run_each(_slice, [(given,) for given in cases], crashes=crashes)
     for given, results in zip(cases, by_case, strict=True):
         _judge_values(given, [result.returned for result in results])
-    if calls := [call for own in trial.trace for call in own if _spreads_the_whole(call, lengths)]:
-        seen = f"Rank {calls[0].rank} called {calls[0].op}."
-        ask = "Which collective leaves each rank with only its own part of the sum?"
-        raise Wrong("the numbers are right, but a rank receives more than its slice.", seen, ask)
-    for results in by_case:
-        for rank, (got, occupied, unchanged) in enumerate(results):
-            if not unchanged:
+    for calls in trial.trace:
+        _judge_traffic(calls, [len(given[0]) for given in cases], ranks)
+    for given, results in zip(cases, by_case, strict=True):
+        for rank, (got, occupied, argument) in enumerate(results):
+            if not torch.equal(argument, given[rank]):
                 raise Wrong("it changes its argument.", f"Rank {rank}'s `flat` differs afterwards.")
             if occupied > got.nbytes:
                 raise Wrong(
@@ -75,11 +81,22 @@ def _about_sizes(error: LaunchError, lengths: list[int]) -> Wrong | None:
     return Wrong("it raises an error about sizes.", *lines, cluster=cluster_of(error))
 
 
-def _spreads_the_whole(call: Call, lengths: list[int]) -> bool:
-    if call.op == "reduce":  # one for each slice is a reduce-scatter
-        return sum(map(math.prod, call.shapes)) >= max(lengths)
-    whole = ("all_reduce", "gather", "broadcast")
-    return call.op == "scatter" or any(name in call.op for name in whole)
+def _judge_traffic(calls: list[Call], lengths: list[int], ranks: int) -> None:
+    mistake = "the numbers are right, but a rank receives more than its slice."
+    ask = "Which collective leaves each rank with only its own part of the sum?"
+    padded = [math.ceil(length / ranks) * ranks for length in lengths]
+    received = 0
+    for call in calls:
+        numbers = sum(map(math.prod, call.shapes))
+        if call.op == "reduce":  # one for each slice is a reduce-scatter
+            whole = ranks > 1 and numbers >= max(lengths)
+        elif call.op == "recv":
+            received += numbers
+            whole = received > sum(padded)
+        else:
+            banned = any(name in call.op for name in ("all_reduce", "gather", "broadcast"))
+            whole = banned or call.op == "scatter" or numbers > max(padded)
+        expect(not whole, mistake, f"Rank {call.rank} called {call.op} at {call.site}.", ask)
 
 
 def _judge_values(given: list[Tensor], slices: list[Tensor]) -> None:
@@ -101,5 +118,7 @@ def _judge_values(given: list[Tensor], slices: list[Tensor]) -> None:
             raise Wrong("each rank returns a slice of its own tensor.", seen)
         rule = f"{case}, joining them in rank order must give the mean, and then the padding."
         raise Wrong("the slices don't add up to the mean.", rule)
+    if mean.dtype == torch.float64 and not close(values, mean, 1e-10):
+        raise Wrong("it loses digits of a float64 tensor.", f"{case}, only the first are right.")
     if padding.any():
         raise Wrong("the padding isn't zero.", f"{case}, the joined slices end in other values.")

@@ -2,15 +2,28 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
-from ddpgrade.exercises.lesson11_sharding.zero_probe import Misstep, Weighing, train_and_weigh
+from torch import Tensor
+
+from ddpgrade.exercises.lesson11_sharding.plain_optimizers import PlainAdamW, PlainSGD
+from ddpgrade.exercises.lesson11_sharding.zero_probe import (
+    ADAMW_OPTIONS,
+    SGD_OPTIONS,
+    STEPS,
+    StepTaken,
+    Weighing,
+    train_and_weigh,
+)
 from ddpgrade.kit import Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, raised
 from ddpgrade.kit.expect import close, expect, expect_type
+from ddpgrade.kit.training import flat
 from ddpgrade.kit.words import brief, listed
+from ddplab.trace.events import Shape
 
 _LAYERS = 10
 _SLACK = 0.1  # of the model's size, for Python's own objects, step counters and padding
@@ -35,24 +48,33 @@ def assign_owners(trial: Trial) -> None:
         ranges = [(800, 1000), *[(10, 30)] * small_each] * count
         return [trial.randint(low, high) for low, high in ranges]
 
+    def scattered() -> list[int]:
+        return [2 ** trial.randint(0, 12) for _ in range(trial.randint(30, 300))]
+
     ranks = trial.world_size
-    cases = [
+    lists = [
         layers(4 * ranks, ranks - 1),  # dealt in turn, all the large ones meet on rank 0
         sorted(layers(4 * ranks, 2), reverse=True),
         *(layers(20 * ranks, small_each) for small_each in (1, 2, 3, 4)),
         [trial.randint(5, 50)],
+        [1] * (5 * ranks + 1),
+        scattered(),
     ]
-    cases += [sorted(sizes, reverse=True) for sizes in cases]
-    by_case = trial.call_each((sizes, ranks) for sizes in cases)
-    for sizes, results in zip(cases, by_case, strict=True):
-        _judge_owners(sizes, results)
-        when_sorted = by_case[cases.index(sorted(sizes, reverse=True))][0]
-        _judge_balance(sizes, results[0], when_sorted, ranks)
+    cases = [(sizes, ranks) for sizes in lists] + [(scattered(), ranks + 3), (scattered(), 1)]
+    cases += [(sorted(sizes, reverse=True), world_size) for sizes, world_size in cases]
+    by_case = trial.call_each(cases)
+    for (sizes, world_size), results in zip(cases, by_case, strict=True):
+        when_sorted = by_case[cases.index((sorted(sizes, reverse=True), world_size))][0]
+        try:
+            _judge_owners(sizes, results, world_size)
+            _judge_balance(sizes, results[0], when_sorted, world_size)
+        except Wrong as wrong:
+            case = f"Here `world_size` was {world_size}, though the job has {ranks} ranks."
+            raise wrong.amended(after=[] if world_size == ranks else [case]) from None
 
 
-def _judge_owners(sizes: list[int], results: list[Any]) -> None:
+def _judge_owners(sizes: list[int], results: list[Any], ranks: int) -> None:
     expect_type(results, list)
-    ranks = len(results)
     for rank, owners in enumerate(results):
         seen = f"For {len(sizes)} sizes it returned a list of {len(owners)}: {brief(owners)}."
         expect(len(owners) == len(sizes), "it must return one owner for each parameter.", seen)
@@ -100,61 +122,91 @@ def _judge_balance(sizes: list[int], owners: list[int], when_sorted: Any, ranks:
     timeout=30,
 )
 def zero1(trial: Trial) -> None:
-    widths = [trial.randint(135, 150) for _ in range(_LAYERS + 1)]
-    shapes = [shape for a, b in pairwise(widths) for shape in ((b, a), (b,))]  # weight and bias
-    if sum(map(math.prod, shapes)) % trial.world_size == 0:  # the total must not split evenly
-        shapes[-1] = (widths[-1] + 1,)
-    logs = trial.run(train_and_weigh, shapes, trial.seed, crashes=[_NO_PARAMETERS]).results
+    small, large = _shapes(trial, 9, 14), _shapes(trial, 135, 150)
+    start = [trial.randn(*shape) for shape in small]
+    logs = trial.run(train_and_weigh, start, large, crashes=[_NO_PARAMETERS]).results
     if any(log.borrowed for log in logs):
         raise Wrong("it uses ZeroRedundancyOptimizer.", "That is the class to be written here.")
-    if missteps := [log.misstep for log in logs if log.misstep]:
-        raise _verdict_on(missteps)
-    for rank, log in enumerate(logs):
-        if log.uncleared:
-            raise Wrong(
-                "zero_grad() leaves gradients behind.",
-                f"On rank {rank}, {log.uncleared} of {len(shapes)} parameters still have one, "
-                "and the next backward() would add to it.",
-                "Which parameters does the inner optimizer know of?",
-            )
-    _judge_memory([log.weighings for log in logs], [4 * math.prod(shape) for shape in shapes])
+    sgd, adamw = [log.sgd for log in logs], [log.adamw for log in logs]
+    _judge_steps(sgd, start, PlainSGD(**SGD_OPTIONS), _recipe("SGD", SGD_OPTIONS))
+    _judge_memory([log.weighings for log in logs], [4 * math.prod(shape) for shape in large])
+    _judge_steps(adamw, start, PlainAdamW(**ADAMW_OPTIONS), _recipe("AdamW", ADAMW_OPTIONS))
 
 
-def _verdict_on(steps: list[Misstep]) -> Wrong:
-    """`steps` holds the same step, as each rank took it."""
-    first = steps[0]
-    when = f"After step {first.number} of {first.recipe} on {len(steps)} ranks"
-    moved = ~first.wanted.isclose(first.before, rtol=0, atol=1e-5)
-    stale = [int((moved & s.got.isclose(s.before, rtol=0, atol=1e-6)).sum()) for s in steps]
-    if first.resumed:
+def _shapes(trial: Trial, narrowest: int, widest: int) -> list[Shape]:
+    """The weights and biases of some layers, and a scalar. The total doesn't split evenly."""
+    widths = [trial.randint(narrowest, widest) for _ in range(_LAYERS + 1)]
+    shapes: list[Shape] = [(), *(shape for a, b in pairwise(widths) for shape in ((b, a), (b,)))]
+    if sum(map(math.prod, shapes)) % trial.world_size == 0:
+        shapes[-1] = (widths[-1] + 1,)
+    return shapes
+
+
+def _recipe(name: str, options: dict[str, Any]) -> str:
+    return f"{name}({', '.join(f'{key}={value}' for key, value in options.items())})"
+
+
+def _judge_steps(
+    by_rank: list[Sequence[StepTaken]],
+    start: list[Tensor],
+    plain: PlainSGD | PlainAdamW,
+    recipe: str,
+) -> None:
+    wanted = flat(start)
+    for number in range(1, STEPS + 1):
+        steps = [own[number - 1] for own in by_rank]
+        before, wanted = wanted, plain.step(wanted, (wanted + number).cos())
+        if not all(close(step.weights, wanted) for step in steps):
+            raise _verdict_on([step.weights for step in steps], before, wanted, number, recipe)
+        for rank, step in enumerate(steps):
+            if step.uncleared:
+                raise Wrong(
+                    "zero_grad() leaves gradients behind.",
+                    f"On rank {rank}, {step.uncleared} of {len(start)} parameters still have one, "
+                    "and the next backward() would add to it.",
+                    "Which parameters does the inner optimizer know of?",
+                )
+
+
+def _verdict_on(
+    by_rank: list[Tensor], before: Tensor, wanted: Tensor, number: int, recipe: str
+) -> Wrong:
+    """`by_rank` holds the weights after the first step that was wrong."""
+    when = f"After step {number} of {recipe} on {len(by_rank)} ranks"
+    if any(got.shape != wanted.shape for got in by_rank):
+        return Wrong("the parameters change their size.", f"{when}, they don't add up as before.")
+    moved = ~wanted.isclose(before, rtol=0, atol=1e-4)
+    stale = [int((moved & got.float().isclose(before, rtol=0, atol=1e-5)).sum()) for got in by_rank]
+    if number == STEPS:
         return Wrong(
             "a new optimizer doesn't carry on from state_dict().",
-            f"The first {first.number - 1} steps of {first.recipe} were right. The next was by a "
-            "new Zero1 after load_state_dict(), and isn't the plain optimizer's.",
+            f"The first {number - 1} steps of {recipe} were right. The next was by a new Zero1 on "
+            "a copy of the model, after load_state_dict(), and isn't the plain optimizer's.",
         )
-    if all(close(step.got, step.before) for step in steps):
+    if all(close(got, before) for got in by_rank):
         return Wrong(
             "the weights never change.",
-            f"{when}, the model is as it was.",
+            f"{when}, the model is as it was before that step.",
             "If the inner optimizer works on a copy, does that get a .grad, and is it copied back?",
         )
-    if not all(close(step.got, first.got) for step in steps):
+    if not all(close(got, by_rank[0]) for got in by_rank):
         seen = f"{when}, they have {listed(stale)} of {len(moved)} weights still at the old value."
         ask = "Each rank updates its own share. How does it learn of the other shares?"
         return Wrong("the ranks end the step with different weights.", seen, ask)
-    wrong = int((~first.got.isclose(first.wanted, rtol=1e-4, atol=1e-5)).sum())
+    wrong = int((~by_rank[0].float().isclose(wanted, rtol=1e-4, atol=1e-5)).sum())
     if stale[0] >= 0.9 * wrong:
         seen = f"{when}, {stale[0]} of {len(moved)} weights have their old value on every rank."
         ask = "Does every weight have an owner, and is it the owner's value that the others get?"
         return Wrong("some weights are never updated.", seen, ask)
-    if first.number > 1:
+    if number > 1:
         seen = f"{when}, {wrong} of {len(moved)} weights differ from the plain optimizer's."
         ask = "Does the state last from step to step, and is each step given the new gradients?"
         return Wrong("the first step is right, and a later one is not.", seen, ask)
-    ratio = (first.got - first.before).norm() / (first.wanted - first.before).norm()
+    ratio = (by_rank[0] - before).norm() / (wanted - before).norm()
+    moves = "" if abs(ratio - 1) < 0.01 else f" They moved {ratio:.2f} times as far as they should."
     return Wrong(
         "the ranks agree, but not with the plain optimizer.",
-        f"{when}, the weights have moved {ratio:.2f} times as far as they should.",
+        f"{when}, {wrong} of {len(moved)} weights differ.{moves}",
         "Do the class and all its options reach the inner optimizer? The gradients are already "
         "averaged, and each new weight comes from one rank.",
     )

@@ -7,50 +7,44 @@ doesn't matter how the optimizer is built, where it puts its state, or what `sta
 import copy
 import gc
 import tracemalloc
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpgrade.kit import Answer
-from ddpgrade.kit.expect import close
 from ddpgrade.kit.training import weights_of
 from ddplab.plots.footprint import bytes_of, live_bytes
 from ddplab.trace.events import Shape
 
-_SGD_OPTIONS = {"lr": 0.1, "weight_decay": 0.1}  # Adam would hide a gradient of the wrong size
-_ADAMW_OPTIONS = {"lr": 0.05, "betas": (0.7, 0.9), "weight_decay": 0.2}
-_STEPS = 3  # the last is taken by a new optimizer, from the old one's state_dict
+# Adam would hide a gradient of the wrong size. With its usual eps, it would also blow up the
+# rounding errors of gradients near zero.
+SGD_OPTIONS: dict[str, Any] = {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.1}
+ADAMW_OPTIONS: dict[str, Any] = {"lr": 0.05, "betas": (0.7, 0.9), "eps": 0.01, "weight_decay": 0.2}
+STEPS = 3  # the last is taken by a new optimizer, from the old one's state_dict
 _READINGS = 3
 
 
 class Waves(nn.Module):
-    """Every weight has a large gradient, which depends on that weight and on the input."""
+    """The gradient of each weight is cos(weight + shift)."""
 
-    def __init__(self, shapes: list[Shape], seed: int) -> None:
+    def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()
-        generator = torch.Generator().manual_seed(seed)
-        self.weights = nn.ParameterList(torch.randn(s, generator=generator) for s in shapes)
+        self.weights = nn.ParameterList(weight.detach().clone() for weight in weights)
 
     def forward(self, shift: float) -> Tensor:
         return torch.stack([(weight + shift).sin().sum() for weight in self.weights]).sum()
 
 
-class Misstep(NamedTuple):
-    """The first step after which some rank's weights weren't the plain optimizer's."""
+class StepTaken(NamedTuple):
+    """What one step left on one rank."""
 
-    recipe: str
-    number: int
-    resumed: bool
-    before: Tensor
-    got: Tensor
-    wanted: Tensor
+    weights: Tensor
+    uncleared: int  # parameters that still had a gradient after zero_grad()
 
 
 class Weighing(NamedTuple):
@@ -61,29 +55,29 @@ class Weighing(NamedTuple):
     saved: int  # in state_dict(), after the last step
 
 
-@dataclass
-class OptimizerLog:
-    """What one rank found."""
+class OptimizerLog(NamedTuple):
+    """What one rank saw."""
 
-    misstep: Misstep | None = None
-    uncleared: int = 0  # parameters that still had a gradient after zero_grad()
-    borrowed: bool = False  # it uses PyTorch's own ZeRO
+    borrowed: bool = False  # it uses PyTorch's own ZeRO, and so nothing more was tried
+    sgd: Sequence[StepTaken] = ()
+    adamw: Sequence[StepTaken] = ()
     weighings: Sequence[Weighing] = ()  # with SGD, and with Adam
 
 
-def train_and_weigh(answer: Answer, shapes: list[Shape], seed: int) -> OptimizerLog:
+def train_and_weigh(answer: Answer, start: list[Tensor], large: list[Shape]) -> OptimizerLog:
+    """Train a small model from the weights `start`, and weigh with one of the shapes `large`."""
     gc.freeze()  # what exists so far isn't the answer's, and would slow every search
-    log = OptimizerLog()
+    optimizer = answer(Waves(start).parameters(), SGD, **SGD_OPTIONS)
+    if _on_any_rank(_pytorchs_zero_exists()):
+        return OptimizerLog(borrowed=True)
+    del optimizer
     # The order matters. What the answer imports on first use must come before the weighing, and
-    # any state after its start, or a global that is overwritten in each run would weigh nothing.
-    _compare(answer, Waves(shapes, seed), SGD, _SGD_OPTIONS, log)
-    if _on_any_rank(log.borrowed or log.misstep or log.uncleared):
-        return log
+    # Adam's state after its start, or a global that is overwritten in each run would weigh less.
+    sgd = _train(answer, start, SGD, SGD_OPTIONS)
     tracemalloc.start()
-    log.weighings = [_weigh(answer, Waves(shapes, seed), kind) for kind in (SGD, Adam)]
+    weighings = [_weigh(answer, Waves(map(torch.ones, large)), kind) for kind in (SGD, Adam)]
     tracemalloc.stop()
-    _compare(answer, Waves(shapes, seed), AdamW, _ADAMW_OPTIONS, log)
-    return log
+    return OptimizerLog(False, sgd, _train(answer, start, AdamW, ADAMW_OPTIONS), weighings)
 
 
 def _on_any_rank(flag: object) -> bool:
@@ -98,38 +92,24 @@ def _pytorchs_zero_exists() -> bool:
     return any(base.__name__ == "ZeroRedundancyOptimizer" for k in kinds for base in k.__mro__)
 
 
-def _compare(
-    answer: Answer, module: nn.Module, kind: Any, options: dict[str, Any], log: OptimizerLog
-) -> None:
-    twin = copy.deepcopy(module)
-    plain = kind(twin.parameters(), **options)
-    model = DistributedDataParallel(module)
+def _train(
+    answer: Answer, start: list[Tensor], kind: Any, options: dict[str, Any]
+) -> list[StepTaken]:
+    model, steps = Waves(start), []
     optimizer = answer(model.parameters(), kind, **options)
-    log.borrowed = _pytorchs_zero_exists()
-    if _on_any_rank(log.borrowed):
-        return
     optimizer.zero_grad()  # most loops begin with it, when there is nothing to clear
-    recipe = f"{kind.__name__}({', '.join(f'{k}={v}' for k, v in options.items())})"
-    for number in range(1, _STEPS + 1):
-        if number == _STEPS:
-            state = copy.deepcopy(optimizer.state_dict())
+    for number in range(1, STEPS + 1):
+        if number == STEPS:
+            state, model = copy.deepcopy(optimizer.state_dict()), Waves(model.parameters())
             optimizer = answer(model.parameters(), kind, **options)
             optimizer.load_state_dict(state)
-        before = weights_of(twin)
-        model(number + 0.3 * dist.get_rank()).backward()
-        for own, other in zip(model.parameters(), twin.parameters(), strict=True):
-            other.grad = None if own.grad is None else own.grad.clone()
+        model(number).backward()
         optimizer.step()
-        plain.step()
-        got, wanted = weights_of(model), weights_of(twin)
-        if _on_any_rank(not close(got, wanted)):
-            log.misstep = Misstep(recipe, number, number == _STEPS, before, got, wanted)
-            return
+        weights = weights_of(model)
         optimizer.zero_grad()
         gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        log.uncleared = sum(bool(gradient.any()) for gradient in gradients)
-        if _on_any_rank(log.uncleared):
-            return
+        steps.append(StepTaken(weights, sum(bool(gradient.any()) for gradient in gradients)))
+    return steps
 
 
 def _held() -> int:
@@ -137,7 +117,6 @@ def _held() -> int:
 
 
 def _weigh(answer: Answer, model: nn.Module, kind: Any) -> Weighing:
-    """Without DDP, whose buckets would be weighed too. One input gives all ranks one gradient."""
     dist.barrier()
     start = _held()
 
