@@ -171,6 +171,36 @@ def ring_reading_before_the_wait(tensor):
     ring(pieces(tensor), hasty)
 
 
+@wrong("ring_all_reduce", "another dtype than it sends")
+def ring_receiving_into_the_default_dtype(tensor):
+    ring(pieces(tensor), lambda outgoing, like: shift(outgoing, torch.empty(len(like))))
+
+
+@wrong("ring_all_reduce", "the sum loses digits")
+def ring_in_float32(tensor):
+    ring(pieces(total := tensor.float()))
+    tensor.copy_(total)
+
+
+@wrong("ring_all_reduce", "the sum loses digits")
+def ring_adding_in_float64(tensor):
+    ring(pieces(tensor), second=lambda due, incoming: due.copy_(incoming.double()))
+
+
+@wrong("ring_all_reduce", "changes a tensor that is still on its way")
+def ring_clearing_what_it_sends(tensor):
+    _, _, after, before = place()
+
+    def hasty(outgoing, like):
+        handle = dist.isend(sent := outgoing.clone(), after)
+        dist.recv(incoming := torch.empty_like(like), before)
+        sent.zero_()
+        handle.wait()
+        return incoming
+
+    ring(pieces(tensor), hasty)
+
+
 @right("naive_ddp")
 class Naive(nn.Module):
     def __init__(self, module):
@@ -181,7 +211,7 @@ class Naive(nn.Module):
         self.copy_state()
 
     def state(self):
-        return self.module.state_dict().values()
+        return [tensor.detach() for tensor in (*self.parameters(), *self.buffers())]
 
     def copy_state(self):
         for tensor in self.state():
@@ -197,9 +227,9 @@ class Naive(nn.Module):
 
 class ByObjects:
     def copy_state(self):
-        box = [self.module.state_dict()]
-        dist.broadcast_object_list(box)
-        self.module.load_state_dict(box[0])
+        dist.broadcast_object_list(box := self.state())
+        for tensor, first in zip(self.state(), box, strict=True):
+            tensor.copy_(first)
 
 
 @right("naive_ddp")
@@ -244,6 +274,59 @@ class NaiveFromTheLastRank(Naive):
     def copy_state(self):
         for tensor in self.state():
             dist.broadcast(tensor, src=self.size - 1)
+
+
+@wrong("naive_ddp", "a buffer that isn't persistent")
+class NaiveCopyingTheStateDict(Naive):
+    def state(self):
+        return self.module.state_dict().values()
+
+
+@wrong("naive_ddp", "some buffers differ")
+class NaiveCopyingOnlyFloats(Naive):
+    def state(self):
+        return [tensor for tensor in super().state() if tensor.is_floating_point()]
+
+
+@wrong("naive_ddp", "Wrapping changes its head.seen")
+class NaiveCopyingAllInOneDtype(Naive):
+    def copy_state(self):
+        dist.broadcast(flat := torch.cat([tensor.flatten() for tensor in self.state()]), src=0)
+        for tensor, piece in unflatten(flat, self.state()):
+            tensor.copy_(piece)
+
+
+@wrong("naive_ddp", "unties the weights")
+class NaiveMakingNewParameters(Naive):
+    def copy_state(self):
+        super().copy_state()
+        for layer in self.modules():
+            for name, parameter in layer.named_parameters(recurse=False):
+                setattr(layer, name, nn.Parameter(parameter.clone(), parameter.requires_grad))
+        self.trained = [p for p in self.parameters() if p.requires_grad]
+
+
+@wrong("naive_ddp", "uses PyTorch's DistributedDataParallel")
+class NaiveLettingDDPCopy(Naive):
+    def copy_state(self):
+        DistributedDataParallel(self.module)
+
+
+@wrong("naive_ddp", "the gradients lose digits")
+class NaiveReducingInFloat32(Naive):
+    def finish_gradient_sync(self):
+        dist.all_reduce(flat := flatten(self.trained).float(), op=dist.ReduceOp.AVG)
+        for parameter, piece in unflatten(flat, self.trained):
+            parameter.grad.copy_(piece)
+
+
+@wrong("naive_ddp", "frozen parameters get a gradient")
+class NaiveFillingInZeros(Naive):
+    def finish_gradient_sync(self):
+        for parameter in self.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        super().finish_gradient_sync()
 
 
 @wrong("naive_ddp", "doesn't return the module's result")
@@ -319,7 +402,7 @@ class OverlapByTensorHooksAndPolling(Naive):
         for parameter, (handle, wide) in self.pending.items():
             while not handle.is_completed():
                 pass
-            parameter.grad = wide.float()
+            parameter.grad = wide.to(parameter.dtype)
 
 
 @wrong("overlap_ddp", "a blocking all-reduce holds up")
@@ -471,6 +554,20 @@ class StartingInTheLastHook(Overlap):
                 super().start(each)
 
 
+@wrong("overlap_ddp", "saved for the end of the backward pass")
+class SendingOneGradientEarly(Overlap):
+    held = ()
+
+    def start(self, parameter):
+        self.held += (parameter,)
+        if len(self.held) == 1:
+            super().start(parameter)
+        if len(self.held) == len(self.trained):
+            for each in self.held[1:]:
+                super().start(each)
+            self.held = ()
+
+
 @wrong("overlap_ddp", "all but over")
 class StartingInAnEndOfBackwardCallback(Overlap):
     def start(self, parameter):
@@ -494,7 +591,7 @@ class ReducingInThreads(Overlap):
         thread.join()
 
 
-@wrong("overlap_ddp", "PyTorch's own machinery")
+@wrong("overlap_ddp", "uses PyTorch's DistributedDataParallel")
 class BorrowingDDP(DistributedDataParallel):
     def finish_gradient_sync(self):
         pass
@@ -549,6 +646,16 @@ def plan_without_the_last(sizes, cap):
 @wrong("plan_buckets", "a bucket is empty")
 def plan_closing_an_empty_bucket(sizes, cap):
     return [[]] * (not sizes or sizes[0] > cap) + plan_by_sums(sizes, cap)
+
+
+@wrong("plan_buckets", "the order has changed")
+def plan_from_the_last(sizes, cap):
+    return [[len(sizes) - 1 - i for i in bucket] for bucket in plan_by_sums(sizes[::-1], cap)]
+
+
+@wrong("plan_buckets", "over the cap")
+def plan_with_a_byte_to_spare(sizes, cap):
+    return plan_by_sums(sizes, cap + 1)
 
 
 @wrong("plan_buckets", "sizes, not indices")
@@ -611,7 +718,7 @@ class BucketsFilledInOrderOfArrival(Buckets):
 class BucketsAsViewsSentInTurn(Buckets):
     def __init__(self, module, cap):
         super().__init__(module, cap)
-        storage = torch.zeros(sum(parameter.numel() for parameter in self.trained))
+        storage = self.trained[0].new_zeros(sum(parameter.numel() for parameter in self.trained))
         self.flats = storage.split([sum(p.numel() for p in bucket) for bucket in self.buckets])
         self.views = dict(unflatten(storage, self.trained[::-1]))
 
@@ -645,6 +752,29 @@ class BucketsHeldBackAfterTheFirst(Buckets):
         if sum(self.counts) == len(self.trained):
             for later in self.buckets[1:]:
                 super().send(later)
+
+
+@wrong("bucket_ddp", "a full bucket is held back")
+class BucketsHeldBackUnlessOfOneGradient(Buckets):
+    def send(self, bucket):
+        if len(bucket) == 1:
+            super().send(bucket)
+        if sum(self.counts) == len(self.trained):
+            for later in self.buckets:
+                if len(later) > 1:
+                    super().send(later)
+
+
+@wrong("bucket_ddp", "the buckets are not filled")
+class BucketsOfHalfTheCap(Buckets):
+    def measure(self, parameter):
+        return 2 * parameter.nbytes
+
+
+@wrong("bucket_ddp", "were float64 here")
+class BucketsOfFourBytesAnElement(Buckets):
+    def measure(self, parameter):
+        return 4 * parameter.numel()
 
 
 @wrong("bucket_ddp", "taken for ready because it isn't None")

@@ -1,11 +1,14 @@
 import itertools
 import random
 import statistics
+import threading
 import time
+from datetime import timedelta
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ddpgrade.kit.answers import right, wrong
 
@@ -55,6 +58,15 @@ def timing_in_a_group_of_its_own(step, warmup, repeats, clock):
     return times.median().item()
 
 
+@right("time_step")
+def timing_lined_up_through_rank_0(step, warmup, repeats, clock):
+    def line_up():
+        dist.reduce(token := torch.zeros(1), 0)
+        dist.broadcast(token, 0, async_op=True).wait(timedelta(minutes=1))
+
+    return reduced(times_of(step, warmup + repeats, clock, line_up)[warmup:]).median().item()
+
+
 @wrong("time_step", "wrong number of times")
 def timing_without_warmup(step, warmup, repeats, clock):
     return reduced(times_of(step, repeats, clock)).median().item()
@@ -76,9 +88,31 @@ def timing_with_one_barrier(step, warmup, repeats, clock):
     return reduced(times_of(step, warmup + repeats, clock, lambda: None)[warmup:]).median().item()
 
 
-@wrong("time_step", "running during the barrier after the step")
+@wrong("time_step", "running during a collective after the step")
 def timing_up_to_a_second_barrier(step, warmup, repeats, clock):
     return statistics.median(warm_times(lambda: (step(), dist.barrier()), warmup, repeats, clock))
+
+
+@wrong("time_step", "don't start together")
+def timing_with_barriers_waited_for_at_the_end(step, warmup, repeats, clock):
+    handles = []
+    times = times_of(
+        step, warmup + repeats, clock, lambda: handles.append(dist.barrier(async_op=True))
+    )
+    for handle in handles:
+        handle.wait()
+    return reduced(times[warmup:]).median().item()
+
+
+@wrong("time_step", "running during a collective before the step")
+def timing_from_before_the_barrier(step, warmup, repeats, clock):
+    return statistics.median(warm_times(lambda: (dist.barrier(), step()), warmup, repeats, clock))
+
+
+@wrong("time_step", "not the median of the steps' times")
+def timing_with_readings_in_float32(step, warmup, repeats, clock):
+    times = warm_times(step, warmup, repeats, lambda: torch.tensor(clock()))
+    return reduced(times).median().item()
 
 
 @wrong("time_step", "one by one")
@@ -143,7 +177,7 @@ def efficiency_for_weak_scaling_only(runs):
     return {size: runs[min(runs)][1] / seconds for size, (_, seconds) in runs.items()}
 
 
-@wrong("scaling_efficiency", "for the whole job's")
+@wrong("scaling_efficiency", "takes all scaling for strong")
 def efficiency_for_strong_scaling_only(runs):
     base = min(runs)
     return {size: base * runs[base][1] / (size * seconds) for size, (_, seconds) in runs.items()}
@@ -159,6 +193,12 @@ def efficiency_against_one_rank(runs):
 def efficiency_against_the_first(runs):
     rates, first = throughputs(runs), next(iter(runs))
     return {size: rate / size / (rates[first] / first) for size, rate in rates.items()}
+
+
+@wrong("scaling_efficiency", "not the efficiencies")
+def efficiency_against_the_best(runs):
+    rates = {size: batch / seconds for size, (batch, seconds) in runs.items()}
+    return {size: rate / max(rates.values()) for size, rate in rates.items()}
 
 
 def line(sizes, seconds):
@@ -303,6 +343,13 @@ def hook_with_a_future_of_its_own(state, bucket):
     return result
 
 
+@right("bf16_hook")
+def hook_that_leaves_the_wait_to_a_thread(state, bucket):
+    future, result = started(bucket.buffer().bfloat16()), torch.futures.Future()
+    threading.Thread(target=lambda: result.set_result(future.then(averaged).wait())).start()
+    return result
+
+
 @wrong("bf16_hook", "summed, not averaged")
 def hook_that_sums(state, bucket):
     return started(bucket.buffer().bfloat16()).then(lambda future: future.value()[0].float())
@@ -311,6 +358,34 @@ def hook_that_sums(state, bucket):
 @wrong("bf16_hook", "all_reduce of float16")
 def hook_in_float16(state, bucket):
     return started(bucket.buffer().half()).then(averaged)
+
+
+@wrong("bf16_hook", "one of PyTorch's own hooks")
+def hook_that_calls_pytorchs(state, bucket):
+    return default_hooks.bf16_compress_hook(state, bucket)
+
+
+@wrong("bf16_hook", "one of PyTorch's own hooks")
+def hook_from_pytorchs_wrapper(state, bucket):
+    return default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook)(state, bucket)
+
+
+@wrong("bf16_hook", "not the mean over the ranks")
+def hook_by_way_of_float16(state, bucket):
+    return started(bucket.buffer().half().bfloat16()).then(averaged)
+
+
+@wrong("bf16_hook", "exactly once")
+def hook_that_sends_twice(state, bucket):
+    started(bucket.buffer().bfloat16())
+    return started(bucket.buffer().bfloat16()).then(averaged)
+
+
+@wrong("bf16_hook", "doesn't use the default group")
+def hook_in_a_group_of_one(state, bucket):
+    group = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+    work = dist.all_reduce(bucket.buffer().bfloat16(), group=group, async_op=True)
+    return work.get_future().then(averaged)
 
 
 @wrong("bf16_hook", "keeps its own gradients")
@@ -401,6 +476,11 @@ def batches_looked_up_by_cost(costs):
 @wrong("balanced_batches", "when some batches cost the same")
 def batches_with_repeats_left_to_the_end(costs):
     return dealt(sorted(range(len(costs)), key=lambda i: (costs[:i].count(costs[i]), costs[i])))
+
+
+@wrong("balanced_batches", "could be shorter")
+def batches_by_whole_costs(costs):
+    return dealt(by_cost([int(cost) for cost in costs]))
 
 
 @wrong("balanced_batches", "exactly once")

@@ -20,8 +20,9 @@ from ddpgrade.kit.words import brief
 def plan_buckets(trial: Trial) -> None:
     unit = 4 * trial.randint(2, 6)
     patterns = [[4, 4, 4, 4, 4], [6, 4, 3, 7, 1], [15, 2, 3, 12, 11, 1], [7, 8, 2, 1], [3], []]
-    patterns.append([trial.randint(1, 12) for _ in range(9)])
+    patterns.append([trial.randint(1, 12) for _ in range(30)])
     cases = [([unit * size for size in sizes], 10 * unit) for sizes in patterns]
+    cases.append(([unit, 1, unit - 1, 1, unit + 1, 1], unit))  # a single byte decides
     for (sizes, cap), plans in zip(cases, trial.call_each(cases), strict=True):
         for plan in plans:
             _judge_plan(sizes, cap, plan)

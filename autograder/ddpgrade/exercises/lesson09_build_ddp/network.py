@@ -48,6 +48,7 @@ class Transfer:
     started: Moment
     blocking: bool  # made without async_op=True
     from_thread: bool
+    values: list[Tensor]  # of its tensors, when the call was made
     waited: Moment | None = None
     touched: bool = False  # its tensor changed between the call and the wait
 
@@ -78,9 +79,9 @@ class SlowNetwork:
                     tensor.data.fill_(math.nan)  # not whatever torch.empty left there
             blocking = any(not getattr(options, "asyncOp", True) for options in args)
             from_thread = threading.current_thread() is not threading.main_thread()
-            transfer = Transfer(op, self.moment, blocking, from_thread)
-            before = [tensor.detach().clone() for tensor in originals]
-            self._handles.append(_Handle(self, transfer, work, originals, before, copies))
+            values = [tensor.detach().clone() for tensor in originals]
+            transfer = Transfer(op, self.moment, blocking, from_thread, values)
+            self._handles.append(_Handle(self, transfer, work, originals, copies))
             return self._handles[-1]
 
         return start
@@ -106,7 +107,6 @@ class _Handle:
     transfer: Transfer
     work: dist.Work
     tensors: list[Tensor]  # the caller's
-    before: list[Tensor]  # their values when the call was made
     copies: list[Tensor]  # what the real call works on
     future: torch.futures.Future[list[Tensor]] | None = None
     polls: int = 0
@@ -115,7 +115,8 @@ class _Handle:
         if self.transfer.waited is None:
             self.transfer.waited = self.network.moment
             self.work.wait()
-            for tensor, before, result in zip(self.tensors, self.before, self.copies, strict=True):
+            values = self.transfer.values
+            for tensor, before, result in zip(self.tensors, values, self.copies, strict=True):
                 if not torch.allclose(tensor, before, rtol=0, atol=0, equal_nan=True):
                     self.transfer.touched = True
                 if self.transfer.op != "send":

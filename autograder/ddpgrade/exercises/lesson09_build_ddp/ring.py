@@ -28,7 +28,14 @@ def ring_all_reduce(trial: Trial) -> None:
     ranks = trial.world_size
     _try(trial, ranks * trial.randint(4, 9), torch.float32)
     _try(trial, ranks * trial.randint(4, 9) + trial.randint(1, max(ranks - 1, 1)), torch.float64)
-    _try(trial, max(ranks - 1, 1), torch.float32)
+    _try(trial, max(ranks - 1, 1), torch.int64)
+
+
+def _random(trial: Trial, length: int, dtype: torch.dtype) -> Tensor:
+    """Numbers that need all the digits of their dtype."""
+    if dtype.is_floating_point:
+        return torch.randn(length, dtype=dtype, generator=trial.generator)
+    return torch.randint(2**58, (length,), generator=trial.generator) + 2**57
 
 
 def _reduce(answer: Answer, tensor: Tensor) -> tuple[Tensor, Tensor | None, list[Transfer]]:
@@ -43,8 +50,9 @@ def _about_sizes(error: LaunchError) -> bool:
 
 
 def _try(trial: Trial, length: int, dtype: torch.dtype) -> None:
-    ranks, tensors = trial.world_size, PerRank(trial.randn(length).to(dtype) for _ in trial.ranks)
-    case = f"With {ranks} ranks and {counted(length, 'element')}"
+    ranks, tensors = trial.world_size, PerRank(_random(trial, length, dtype) for _ in trial.ranks)
+    kind = str(dtype).removeprefix("torch.")
+    case = f"With {ranks} ranks and {counted(length, 'element')} of {kind}"
     uneven = Crash(  # the even length has passed by then, so the length is the likely cause
         _about_sizes,
         "it fails when the world size doesn't divide the length.",
@@ -52,7 +60,11 @@ def _try(trial: Trial, length: int, dtype: torch.dtype) -> None:
         "size from the one that leaves.",
         show="all",
     )
-    results = trial.run(_reduce, tensors, crashes=[uneven] if length % ranks else []).results
+    mixed = Crash(
+        Mismatch.DTYPES, "it receives into another dtype than it sends.", given=f"{case}:"
+    )
+    crashes = [mixed, uneven] if length % ranks else [mixed]
+    results = trial.run(_reduce, tensors, crashes=crashes).results
     for calls in trial.trace:
         _judge_neighbours(calls, ranks)
     for rank, (_, _, transfers) in enumerate(results):
@@ -97,14 +109,20 @@ def _judge_sum(
     rank: int, got: Tensor, returned: Tensor | None, tensors: list[Tensor], case: str
 ) -> None:
     total = torch.stack(tensors).sum(0)
+    if got.dtype != total.dtype:
+        raise Wrong("the tensor's dtype has changed.", f"{case}, it became {brief(got)}.")
     if close(got, total):
+        error = (got - total).abs().max().item()
+        seen = f"{case}, rank {rank}'s sum is off by up to {error:.3g}."
+        exact = error < 1e-12 or got.dtype == torch.float32
+        expect(exact, "the sum loses digits.", seen, "Does a chunk pass through another dtype?")
         return
     if returned is not None and close(returned, total):
         advice = "Like dist.all_reduce, it must work in place. Slices are views; cat and pad copy."
         raise Wrong("it returns the sum, and doesn't leave it in the tensor.", advice)
     if got.shape != total.shape:
         raise Wrong("the tensor's shape has changed.", f"{case}, it became {brief(got)}.")
-    right = torch.isclose(got, total, rtol=1e-4, atol=1e-5)
+    right = torch.isclose(got.double(), total.double(), rtol=1e-4, atol=1e-5)
     at = int((~right).nonzero()[0])
     seen = (
         f"{case}, rank {rank} has the sum in {int(right.sum())} of them. At index {at} it has "

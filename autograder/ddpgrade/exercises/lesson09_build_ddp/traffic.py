@@ -2,23 +2,33 @@
 
 import math
 
-from ddpgrade.exercises.lesson09_build_ddp.network import BACKWARD, Moment
-from ddpgrade.exercises.lesson09_build_ddp.training import WrapperLog, WrapperWorkload
+import torch.nn.functional as F
+from torch import Tensor
+
+from ddpgrade.exercises.lesson09_build_ddp.network import BACKWARD, Moment, Transfer
+from ddpgrade.exercises.lesson09_build_ddp.training import Named, WrapperLog, WrapperWorkload
 from ddpgrade.kit import Wrong
 from ddpgrade.kit.expect import expect
+from ddpgrade.kit.training import flat
 from ddpgrade.kit.words import counted
 from ddplab.trace.events import Call
 
 _OUTSIDE = ("forward", "finish", "update")
 # PyTorch's DDP broadcasts buffers in every step, so a student's may too.
 _ALLOWED = ("all_reduce", "all_reduce_coalesced", "broadcast", "barrier")
+_LAST_LAYER = ("first.weight", "first.bias")  # of the backward pass
 
 
 class Traffic:
-    """One rank's calls in one step. Each public method is a rule, and raises `Wrong` if broken."""
+    """One rank's calls in one step. Each public method is a rule, and raises `Wrong` if broken.
 
-    def __init__(self, workload: WrapperWorkload, log: WrapperLog, rank: int, step: int) -> None:
-        self.workload, self.log, self.step = workload, log, step
+    `gradients` are the rank's own in the step's last pass, as one process computes them.
+    """
+
+    def __init__(
+        self, workload: WrapperWorkload, log: WrapperLog, rank: int, step: int, gradients: Named
+    ) -> None:
+        self.workload, self.log, self.step, self.gradients = workload, log, step, gradients
         self.transfers = [each for each in log.transfers if each.started.step == step]
         self.who = f"In step {step}, rank {rank}"
 
@@ -113,6 +123,15 @@ class Traffic:
                 "started no all-reduce. That leaves no work to overlap with.",
             )
 
+    def holds_no_gradient_back(self) -> None:
+        late = sum(math.prod(s) for call in self._reductions("last layer") for s in call.shapes)
+        if held := max(late - sum(self.gradients[name].numel() for name in _LAST_LAYER), 0):
+            raise Wrong(
+                "some gradients are saved for the end of the backward pass.",
+                f"{self.who} had only one layer to go, and had still not sent {held} numbers of "
+                "the other layers' gradients. Send each as soon as it is complete.",
+            )
+
     def sends_each_gradient_once(self) -> None:
         model = self.workload.models[0]
         sent = sum(math.prod(s) for call in self._reductions(*BACKWARD) for s in call.shapes)
@@ -145,27 +164,38 @@ class Traffic:
                 "on the speed of the network. Divide before the call, or after the wait.",
             )
 
-    def fills_buckets(self, cap: int) -> None:
+    def fills_buckets(self, cap: int, enough: int) -> None:
         sizes = self.workload.gradient_bytes
         buckets = [call.bytes for call in self._reductions(*BACKWARD)]
         if over := [size for size in buckets if size > cap and size not in sizes]:
             seen = f"{self.who} all-reduced {over[0]} bytes at once, with a cap of {cap}."
             rule = "Only a single gradient may exceed it. The cap counts bytes, not elements."
             raise Wrong("a bucket is over the cap.", seen, rule)
-        # If no bucket had room for the next, each pair holds more than the cap, in any order.
-        if len(buckets) // 2 * cap >= sum(sizes):
+        if len(buckets) > enough:
             raise Wrong(
                 "the buckets are not filled.",
                 f"{self.who} made {len(buckets)} all-reduces for {len(sizes)} gradients of "
-                f"{sum(sizes)} bytes in all, with a cap of {cap}. Fewer would do.",
+                f"{sum(sizes)} bytes in all, with a cap of {cap}. {enough} would do.",
             )
 
-    def sends_full_buckets(self, cap: int) -> None:
-        # Whatever the plan, the one gradient over the cap fills a bucket, and it is the head's.
-        if late := [call.bytes for call in self._reductions("last layer") if call.bytes > cap]:
-            raise Wrong(
-                "a full bucket is held back.",
-                f"{self.who} had a gradient of {late[0]} bytes, a bucket by itself, at the start "
-                "of the backward pass, and sent it only at the end. Send each bucket as soon as it "
-                "is full.",
-            )
+    def sends_full_buckets(self) -> None:
+        """Whatever the plan, a bucket without the last layer's gradients is full before it."""
+        for each in self.transfers:
+            if each.op != "all_reduce" or each.started.part != "last layer":
+                continue
+            if not any(_carries(each, self.gradients[name]) for name in _LAST_LAYER):
+                raise Wrong(
+                    "a full bucket is held back.",
+                    f"{self.who} sent a bucket of {flat(each.values).nbytes} bytes at the end of "
+                    "the backward pass, though it holds none of the last gradients to come. Send "
+                    "each bucket as soon as it is full.",
+                )
+
+
+def _carries(transfer: Transfer, gradient: Tensor) -> bool:
+    """Whether some stretch of what was sent is a multiple of this gradient."""
+    values = flat(transfer.values).double()
+    if len(values) < gradient.numel():
+        return False
+    stretches = values.unfold(0, gradient.numel(), 1)
+    return bool(F.cosine_similarity(stretches, gradient.reshape(1, -1), eps=0).gt(0.999).any())

@@ -15,7 +15,7 @@ from ddpgrade.kit import Answer, Trial, Wrong, mine
 from ddpgrade.kit.crashes import Crash, raised
 from ddpgrade.kit.expect import expect
 from ddpgrade.kit.words import brief
-from ddplab.trace.events import Call
+from ddplab.trace.events import DDP_ORIGINS, Call
 
 GAIN, LEARNING_RATE = 1.5, 0.05
 _FEATURES, _ROWS = 5, 4
@@ -55,7 +55,10 @@ _CRASHES = [
 
 
 class AwkwardModel(nn.Module):
-    """Frozen and tied weights, buffers of two dtypes, and layers declared out of order."""
+    """Frozen and tied weights, layers declared out of order, and buffers of two dtypes.
+
+    One of the buffers isn't persistent, so `state_dict()` leaves it out.
+    """
 
     shift: Tensor
 
@@ -66,6 +69,7 @@ class AwkwardModel(nn.Module):
         self.tied.weight = self.first.weight
         self.head = nn.Linear(width, 3 * width + 1)
         self.register_buffer("shift", torch.zeros(width))
+        self.register_buffer("scratch", torch.zeros(2), persistent=False)
         self.head.register_buffer("seen", torch.tensor(0))
 
     def forward(self, inputs: Tensor, offset: Tensor, *, gain: float = 1.0) -> Tensor:
@@ -95,25 +99,30 @@ class WrapperWorkload:
 
     def __init__(self, trial: Trial, steps: Sequence[StepPlan] = (StepPlan(),) * 4) -> None:
         width, self.steps = trial.randint(6, 9), steps
-        self.models = [AwkwardModel(width) for _ in trial.ranks]
+        self.dtype = torch.float64 if trial.world_size % 2 else torch.float32
+        self.models = [AwkwardModel(width).to(self.dtype) for _ in trial.ranks]
+
+        def randn(*shape: int) -> Tensor:
+            return torch.randn(shape, dtype=self.dtype, generator=trial.generator)
+
         for rank, model in enumerate(self.models):
             for tensor in state_of(model).values():
                 if tensor.is_floating_point():
-                    tensor.copy_(0.4 * trial.randn(*tensor.shape))
+                    tensor.copy_(0.4 * randn(*tensor.shape))
                 else:
-                    tensor.fill_(100 + rank)
+                    tensor.fill_(2**40 + 1 + rank)  # float32 would round it
         self.gradient_bytes = [p.nbytes for p in self.models[0].parameters() if p.requires_grad]
 
         def passes(step: StepPlan) -> list[Arguments]:
             count = sum(step.blocks) + 1
-            return [(trial.randn(_ROWS, _FEATURES), trial.randn(_ROWS, 1)) for _ in range(count)]
+            return [(randn(_ROWS, _FEATURES), randn(_ROWS, 1)) for _ in range(count)]
 
         self.batches = [[passes(step) for _ in trial.ranks] for step in steps]
 
 
 @dataclass
 class WrapperLog:
-    """What happened on one rank. `calls` is filled in afterwards, from its trace."""
+    """What happened on one rank. `train` fills in `calls` afterwards, from its trace."""
 
     marks_group: str
     moments: list[Moment] = field(default_factory=list)
@@ -122,7 +131,7 @@ class WrapperLog:
     first_outputs: Tensor | None = None
     gradients: list[Named] = field(default_factory=list)  # by step; those that aren't None
     transfers: list[Transfer] = field(default_factory=list)
-    calls: dict[Moment, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    calls: dict[Moment, list[Call]] = field(default_factory=dict)
 
 
 def train(trial: Trial, workload: WrapperWorkload, *args: Any) -> list[WrapperLog]:
@@ -131,9 +140,12 @@ def train(trial: Trial, workload: WrapperWorkload, *args: Any) -> list[WrapperLo
     for log, calls in zip(logs, trial.trace, strict=True):
         if log.unusable:
             raise log.unusable
+        if any(call.origin in DDP_ORIGINS for call in calls):
+            advice = "That is the class to be written here. Make the calls yourself."
+            raise Wrong("it uses PyTorch's DistributedDataParallel.", advice)
         if sum(call.group.name == log.marks_group for call in calls) != len(log.moments):
             raise Wrong("it makes far too many calls.", "A few steps took thousands of them.")
-        marks = 0
+        marks, log.calls = 0, defaultdict(list)
         for call in calls:
             if call.group.name == log.marks_group:
                 marks += 1

@@ -24,7 +24,7 @@ from ddpgrade.exercises.lesson09_build_ddp.training import (
 from ddpgrade.kit import Trial, Wrong, exercise
 from ddpgrade.kit.expect import close, expect, factor_between
 from ddpgrade.kit.training import flat
-from ddpgrade.kit.words import listed
+from ddpgrade.kit.words import brief, listed
 
 Rule = Callable[[Traffic], None]
 
@@ -63,7 +63,8 @@ def naive_ddp(trial: Trial) -> None:
     ],
 )
 def overlap_ddp(trial: Trial) -> None:
-    _judge(trial, WrapperWorkload(trial), [*_ASYNCHRONOUS, Traffic.starts_early])
+    rules = [*_ASYNCHRONOUS, Traffic.starts_early, Traffic.holds_no_gradient_back]
+    _judge(trial, WrapperWorkload(trial), rules)
 
 
 @exercise(
@@ -79,12 +80,14 @@ def overlap_ddp(trial: Trial) -> None:
 )
 def bucket_ddp(trial: Trial) -> None:
     workload = WrapperWorkload(trial)
-    sizes = workload.gradient_bytes
-    # Room for several gradients, though not for the largest; and then room for them all.
-    small, large = max(sizes) * 3 // 4, sum(sizes) + 4 * trial.randint(0, 9)
-    fills_small, fills_large = (partial(Traffic.fills_buckets, cap=cap) for cap in (small, large))
-    sends_full = partial(Traffic.sends_full_buckets, cap=small)
-    _judge(trial, workload, [*_ASYNCHRONOUS, fills_small, Traffic.starts_early, sends_full], small)
+    # Room for just two of the four square layers, and so not for the head's weight. In whichever
+    # order the layers are taken, that makes four buckets at most. Then room for just all.
+    small = 2 * sum(parameter.nbytes for parameter in workload.models[0].first.parameters())
+    large = sum(workload.gradient_bytes)
+    fills_small = partial(Traffic.fills_buckets, cap=small, enough=4)
+    fills_large = partial(Traffic.fills_buckets, cap=large, enough=1)
+    timely = (Traffic.starts_early, Traffic.sends_full_buckets)
+    _judge(trial, workload, [*_ASYNCHRONOUS, fills_small, *timely], small)
     _judge(trial, workload, [*_ASYNCHRONOUS, fills_large], large)
 
 
@@ -105,7 +108,16 @@ def no_sync_ddp(trial: Trial) -> None:
 
 
 def _judge(trial: Trial, workload: WrapperWorkload, rules: Sequence[Rule], *args: Any) -> None:
-    logs, model = train(trial, workload, *args), copy.deepcopy(workload.models[0])
+    try:
+        _judge_logs(train(trial, workload, *args), workload, rules)
+    except Wrong as wrong:
+        if workload.dtype == torch.float32 or wrong.kind == "unwritten":
+            raise
+        raise wrong.amended(after=["The model's parameters were float64 here."]) from None
+
+
+def _judge_logs(logs: list[WrapperLog], workload: WrapperWorkload, rules: Sequence[Rule]) -> None:
+    model = copy.deepcopy(workload.models[0])
     for rank, log in enumerate(logs):
         _judge_start(rank, log, model)
     for rank, log in enumerate(logs):
@@ -115,7 +127,7 @@ def _judge(trial: Trial, workload: WrapperWorkload, rules: Sequence[Rule], *args
         try:
             for rule in rules:
                 for rank, log in enumerate(logs):
-                    rule(Traffic(workload, log, rank, step))
+                    rule(Traffic(workload, log, rank, step, local[rank][-1]))
             for rank, log in enumerate(logs):
                 _judge_gradients(rank, step, log.gradients[step - 1], local)
         except Wrong as wrong:
@@ -129,17 +141,30 @@ def _judge(trial: Trial, workload: WrapperWorkload, rules: Sequence[Rule], *args
 
 def _judge_start(rank: int, log: WrapperLog, model: AwkwardModel) -> None:
     wanted = state_of(model)
+    if "tied.weight" in log.start:
+        why = "Two layers share one parameter, and must still share it after wrapping."
+        raise Wrong("the constructor unties the weights.", why)
+    for name, tensor in wanted.items():
+        seen = f"After wrapping, rank {rank}'s {name} is {brief(log.start.get(name))}."
+        same = name in log.start and log.start[name].dtype == tensor.dtype
+        expect(same, "the constructor removes a tensor, or changes its dtype.", seen)
     unequal = [name for name, tensor in wanted.items() if not torch.equal(log.start[name], tensor)]
     if not unequal:
         return
-    expect(rank > 0, "rank 0's own values are overwritten.", "They are the ones to copy.")
+    if rank == 0:
+        seen = f"Wrapping changes its {listed(unequal)}. They are the ones to copy, exactly."
+        raise Wrong("rank 0's own values are overwritten.", seen)
     buffers = {name for name, _ in model.named_buffers()}
     frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
     differs = f"After wrapping, rank {rank} differs from rank 0 in"
     seen = f"{differs} {listed(unequal)}."
-    if set(unequal) <= buffers:
+    if set(unequal) == buffers - model.state_dict().keys():
+        advice = "state_dict() leaves out a buffer that was registered with persistent=False."
+        raise Wrong("a buffer that isn't persistent is not copied.", seen, advice)
+    if set(unequal) == buffers:
         raise Wrong("the buffers are not copied.", seen, "parameters() leaves them out.")
-    if set(unequal) <= frozen | buffers:
+    expect(not set(unequal) <= buffers, "some buffers differ from rank 0's.", seen)
+    if frozen <= set(unequal) <= frozen | buffers:
         advice = "They get no gradient, but they still shape every output."
         raise Wrong("the frozen parameters are not copied.", seen, advice)
     if any(t.started.step == 0 and t.waited != t.started for t in log.transfers):
@@ -177,6 +202,10 @@ def _judge_gradients(rank: int, step: int, got: Named, local: list[list[Named]])
     if missing := [name for name in mean if name not in got]:
         raise Wrong("a gradient is missing.", f"{where} the .grad of {missing[0]} is None.")
     if not (wrong := unlike(mean)):
+        doubles = [name for name in mean if mean[name].dtype == torch.float64]
+        if rounded := [name for name in doubles if not close(got[name], mean[name], 1e-10)]:
+            seen = f"{where} only the first digits of the gradient of {rounded[0]} are right."
+            raise Wrong("the gradients lose digits.", seen, "Do they pass through another dtype?")
         return
     if factor := factor_of(mean):
         seen = f"{where} the gradients are {ranks} times the mean. all_reduce adds."

@@ -1,5 +1,7 @@
 """A communication hook: the right gradients, in half the bytes, without stopping backward."""
 
+import threading
+import traceback
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,18 +10,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpgrade.kit import Answer, Trial, Wrong, exercise
-from ddpgrade.kit.crashes import Crash, LaunchError, raised
+from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
+from ddpgrade.kit.crashes import Crash, Explainer, LaunchError, raised
 from ddpgrade.kit.expect import expect
-from ddplab.instrument.patching import find, patched
+from ddplab.instrument.patching import find, patch, patched
 from ddplab.trace.events import Call
 
 _PARTS = 3
+_DEFAULT_GROUP, _GATE = "0", "1"  # PyTorch names groups in the order of their creation
 _SCALES = (1.0, 1e6, 1e-10)  # one for each step; float16 has no room for the last two
 
 
 class HookWaits(Exception):
     """The hook blocked on a collective that wasn't complete."""
+
+
+class HookIsPyTorchs(Exception):
+    """One of PyTorch's own hooks was about to start the all-reduce."""
 
 
 class HookReturnsNoFuture(Exception):
@@ -48,6 +55,12 @@ _WAITS = Crash(
     "Start the collective, and leave what comes after it to the future.",
     show="nothing",
 )
+_BORROWS = Crash(
+    raised(HookIsPyTorchs),
+    "it calls one of PyTorch's own hooks.",
+    "That is the function to be written here. Convert the gradients, and start the all-reduce.",
+    show="nothing",
+)
 _NO_TENSOR = Crash(
     raised("expected the hook result is a PyObject", "Unable to cast"),
     "the future must hold one tensor.",
@@ -72,15 +85,27 @@ def _no_waiting(target: str, is_done: str) -> AbstractContextManager[None]:
     wait = find(target)
 
     def guarded(handle: Any, *args: Any, **kwargs: Any) -> Any:
-        if not getattr(handle, is_done)():
+        # Only backward's own thread holds it up. Callbacks run in others.
+        if threading.current_thread() is threading.main_thread() and not getattr(handle, is_done)():
             raise HookWaits
         return wait(handle, *args, **kwargs)
 
     return patched(target, lambda _: guarded)
 
 
+def _unless_borrowed(all_reduce: Any) -> Any:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_globals.get("__name__", "").startswith("torch.distributed.algorithms."):
+                raise HookIsPyTorchs
+        return all_reduce(*args, **kwargs)
+
+    return guarded
+
+
 def _train(answer: Answer, steps: list[Tensor]) -> list[Tensor]:
     gate = dist.new_group()
+    patch("torch.distributed:ProcessGroup.allreduce", _unless_borrowed)
 
     def hook(state: None, bucket: dist.GradBucket):  # type: ignore[no-untyped-def]
         # The others are held back until rank 0's hook returns, so its all-reduce can't be
@@ -102,9 +127,9 @@ def _train(answer: Answer, steps: list[Tensor]) -> list[Tensor]:
     model = DistributedDataParallel(weights, bucket_cap_mb=1e-5)
     model.register_comm_hook(None, hook)
     gradients = []
-    for by_rank in steps:
+    for own in steps:
         model.zero_grad()
-        model(by_rank[dist.get_rank()]).backward()
+        model(own).backward()
         gradients.append(torch.stack([row.grad for row in weights.rows]))
     return gradients
 
@@ -124,7 +149,10 @@ def bf16_hook(trial: Trial) -> None:
     own = torch.arange(1, trial.world_size + 1).view(-1, 1, 1)
     signs = trial.randn(*shape[1:]).sign()  # shared, so that no sum is lost to cancellation
     steps = [scale * signs * (own + trial.randn(*shape).abs()) for scale in _SCALES]
-    run = trial.run(_train, steps, crashes=[_WAITS, _no_future, _NO_TENSOR, _failed_callback])
+    crashes: list[Explainer] = [_BORROWS, _WAITS, _no_future, _NO_TENSOR, _failed_callback]
+    run = trial.run(
+        _train, PerRank([s[rank] for s in steps] for rank in trial.ranks), crashes=crashes
+    )
     for rank, gradients in enumerate(run.results):
         _judge_traffic(rank, run.trace[rank], sum(step[rank].numel() for step in steps))
         for by_rank, got in zip(steps, gradients, strict=True):
@@ -132,13 +160,14 @@ def bf16_hook(trial: Trial) -> None:
 
 
 def _judge_traffic(rank: int, calls: list[Call], numbers: int) -> None:
-    sent = [call for call in calls if call.in_backward and call.group.name == "0"]
+    sent = [call for call in calls if call.in_backward and call.group.name != _GATE]
     expect(sent, "nothing is sent.", "With a hook, DDP makes no all-reduce of its own.")
     for call in sent:
-        if (call.op, call.dtype) != ("all_reduce", "bfloat16"):
-            made = f"an {call.op} of {call.dtype}" if call.op.startswith("all") else f"a {call.op}"
-            seen = f"Rank {rank} made that call at {call.site}."
-            raise Wrong(f"it makes {made}, not an all_reduce of bfloat16.", seen)
+        made = f"{call.op} of {call.dtype}" if call.dtype else call.op
+        seen = f"Rank {rank} called {made} at {call.site}."
+        expect(call.group.name == _DEFAULT_GROUP, "it doesn't use the default group.", seen)
+        expect(call.op == "all_reduce", "it makes another call than an all_reduce.", seen)
+        expect(call.dtype == "bfloat16", "what it sends isn't bfloat16.", seen)
     total = sum(call.bytes for call in sent)
     seen = f"For {numbers} numbers of 2 bytes, rank {rank} all-reduced {total} bytes."
     expect(total == 2 * numbers, "each gradient must be sent exactly once.", seen)

@@ -47,7 +47,7 @@ class Ring:
 def fit_link(trial: Trial) -> None:
     # The larger ring comes first: on two ranks, several mistakes happen to cancel.
     ranks = max(trial.world_size, 2)  # one rank has no link
-    sizes, noises = (2 * ranks + 2, ranks, ranks), (0, 0, _NOISE)
+    sizes, noises = (2 * ranks + 2, ranks, ranks, ranks), (0, 0, _NOISE, -_NOISE)
     rings = [Ring(n, trial.randint(10, 60) * 1e-6, trial.randint(2, 9) * 1e8) for n in sizes]
     cases = list(map(partial(_measurements, trial), rings, noises))
     for ring, noise, results in zip(rings, noises, trial.call_each(cases), strict=True):
@@ -121,6 +121,10 @@ class KnownStep:
     def transfers(self) -> list[float]:
         return [self.ring.seconds(size) for size in self.buckets]
 
+    @property
+    def seconds(self) -> float:
+        return self.path(self.busy_from)
+
     def path(self, bucket: int) -> float:
         """The step's time, were the link busy from the moment that this bucket is ready."""
         ready = self.backward * sum(self.buckets[: bucket + 1]) / sum(self.buckets)
@@ -156,20 +160,18 @@ def predict_step(trial: Trial) -> None:
         known("one rank", [10, 20], 1, 1, 1),
     ]
     cases = [(step.buckets, step.backward, step.rest, *astuple(step.ring)) for step in steps]
-    for step, results in zip(steps, trial.call_each(cases), strict=True):
+    for results in zip(*trial.call_each(cases), strict=True):
         for got in results:
             expect(isinstance(got, Real), "it must return a float.", f"It returned {brief(got)}.")
-            _judge_prediction(step, float(got))
+        _judge_predictions(list(zip(steps, map(float, results), strict=True)))
 
 
-def _judge_prediction(step: KnownStep, got: float) -> None:
-    wanted = step.path(step.busy_from)
-    if close(got, wanted):
-        return
+def _near_misses(step: KnownStep) -> dict[str, float]:
+    wanted = step.seconds
     compute, link, count = step.rest + step.backward, sum(step.transfers), len(step.buckets)
     evenly = [step.backward * (i + 1) / count + sum(step.transfers[i:]) for i in range(count)]
     flipped = max(map(replace(step, buckets=step.buckets[::-1]).path, range(count)))
-    misses = {
+    return {
         "`rest` is left out.": wanted - step.rest,
         "backward is counted twice.": wanted + step.backward,
         "nothing overlaps: the link waits for the end of backward.": compute + link,
@@ -179,11 +181,22 @@ def _judge_prediction(step: KnownStep, got: float) -> None:
         "small buckets take as long to compute as large ones.": step.rest + max(evenly),
         "it reverses `buckets`, which is already in backward's order.": flipped,
     }
-    raise Wrong(
-        next((m for m, value in misses.items() if close(got, value)), "the prediction is off."),
-        f"The case is {step.name}: {step.ring}.",
-        f"backward is {brief(step.backward)} s and rest is {brief(step.rest)} s. Bucket sizes in "
-        f"MB: {', '.join(f'{size / _MB:.0f}' for size in step.buckets)}.",
-        f"Time on the link, in seconds: {briefly(step.transfers)}.",
-        f"It returned {brief(got)}, and the step takes {brief(wanted)}.",
+
+
+def _judge_predictions(predicted: list[tuple[KnownStep, float]]) -> None:
+    fitting = (
+        {mistake for mistake, value in _near_misses(step).items() if close(got, value)}
+        for step, got in predicted
     )
+    for step, got in predicted:
+        if close(got, step.seconds):
+            continue
+        causes = set.intersection(*fitting)  # a cause must explain every case
+        raise Wrong(
+            causes.pop() if len(causes) == 1 else "the prediction is off.",
+            f"The case is {step.name}: {step.ring}.",
+            f"backward is {brief(step.backward)} s and rest is {brief(step.rest)} s. Bucket sizes "
+            f"in MB: {', '.join(f'{size / _MB:.0f}' for size in step.buckets)}.",
+            f"Time on the link, in seconds: {briefly(step.transfers)}.",
+            f"It returned {brief(got)}, and the step takes {brief(step.seconds)}.",
+        )

@@ -20,7 +20,7 @@ from ddpgrade.kit.words import brief
     ],
 )
 def balanced_batches(trial: Trial) -> None:
-    def different_costs(steps: int) -> list[int]:
+    def different_costs(steps: int) -> list[float]:
         """Without ties the test by swaps is exact. These are too large to pass for indices."""
         count = steps * trial.world_size
         return [count + 100 + extra for extra in trial.randperm(20 * count)[:count]]
@@ -28,6 +28,7 @@ def balanced_batches(trial: Trial) -> None:
     cases = [different_costs(4), different_costs(trial.randint(7, 11))]
     tied = different_costs(4)[:4] * trial.world_size  # each cost fills a step, so none need wait
     cases.append([tied[i] for i in trial.randperm(len(tied))])
+    cases.append([cost / 1000 for cost in different_costs(5)])  # in seconds, say
     for costs, plans in zip(cases, trial.call_each((costs,) for costs in cases), strict=True):
         expect_type(plans, list, "a list of indices")
         _judge_shares(costs, plans)
@@ -39,7 +40,7 @@ def balanced_batches(trial: Trial) -> None:
             raise Wrong("the epoch could be shorter when some batches cost the same.", seen)
 
 
-def _judge_shares(costs: list[int], plans: list[list[Any]]) -> None:
+def _judge_shares(costs: list[float], plans: list[list[Any]]) -> None:
     for rank, plan in enumerate(plans):
         if plan and all(isinstance(item, Integral) and item in costs for item in plan):
             raise Wrong("it returns costs, not indices.", f"Rank {rank} returned {brief(plan)}.")
@@ -58,7 +59,7 @@ def _judge_shares(costs: list[int], plans: list[list[Any]]) -> None:
             raise Wrong("every batch must be used exactly once.", seen, tie)
 
 
-def _judge_swaps(steps: list[list[int]]) -> None:
+def _judge_swaps(steps: list[list[float]]) -> None:
     for (i, dear), (j, cheap) in permutations(enumerate(steps, 1), 2):
         if max(dear) > max(cheap) > min(dear):
             raise Wrong(
@@ -69,7 +70,7 @@ def _judge_swaps(steps: list[list[int]]) -> None:
             )
 
 
-def _pattern(steps: list[list[int]]) -> str:
+def _pattern(steps: list[list[float]]) -> str:
     by_rank = sorted(sorted(costs) for costs in zip(*steps, strict=True))
     if all(a[-1] < b[0] for a, b in pairwise(by_rank)):
         return " One rank gets all the costly batches."
