@@ -10,6 +10,7 @@ import pytest
 
 from ddpgrade.classroom.autograde import bubblewrap, kernel_client, sandbox
 from ddpgrade.classroom.autograde.outputs import Outputs
+from ddpgrade.classroom.autograde.sandboxed_process import SandboxedProcess
 from tests.classroom.autograde.needs import needs_bubblewrap
 from tests.classroom.mishaps import add, edit, printed, results
 from tests.classroom.tiny_course import (
@@ -114,9 +115,9 @@ def test_a_message_over_the_limit_is_dropped_unread(monkeypatch):
     monkeypatch.setattr(kernel_client, "_LARGEST_MESSAGE", 100_000)
     monkeypatch.setattr(kernel_client, "_GRACE", 3)  # for the rest of that cell's output
     limits = sandbox.Sandbox(enabled=not sandbox.unavailable())
-    kernel = kernel_client.SandboxedKernel(limits, math.inf, threading.Event())
+    process = SandboxedProcess(limits, math.inf, threading.Event())
     small, large = Outputs(1_000_000), Outputs(1_000_000)
-    with kernel.started({}, []):
+    with process.started({}, []), kernel_client.connected(process) as kernel:
         kernel.run("print('x' * 50_000)", math.inf, small)
         reply = kernel.run("print('x' * 200_000)", math.inf, large)
     assert len(small.kept[0].text) == 50_001

@@ -13,10 +13,11 @@ from nbformat.v4 import new_output
 
 from ddpgrade.classroom.autograde.demonstrations import plan
 from ddpgrade.classroom.autograde.failing_lines import MOST_FAILING_LINES, Rest, rest_of_cell
-from ddpgrade.classroom.autograde.kernel_client import KernelLost, SandboxedKernel
+from ddpgrade.classroom.autograde.kernel_client import KernelClient, connected
 from ddpgrade.classroom.autograde.outputs import Outputs
 from ddpgrade.classroom.autograde.parsing import definitions_only
 from ddpgrade.classroom.autograde.sandbox import Sandbox
+from ddpgrade.classroom.autograde.sandboxed_process import KernelLost, SandboxedProcess
 from ddpgrade.classroom.autograde.scoring import Verdict, error_in, expected_checks, score_test
 from ddpgrade.classroom.course import NotGraded
 
@@ -95,8 +96,9 @@ class _Execution:
     def finish(self, files: Mapping[Path, Path]) -> None:
         deadline = time.monotonic() + self.settings.sandbox.seconds
         for _ in range(_MOST_KERNELS):
-            kernel = SandboxedKernel(self.settings.sandbox, deadline, self.settings.stop)
-            with kernel.started(files, self.settings.private):
+            process = SandboxedProcess(self.settings.sandbox, deadline, self.settings.stop)
+            with process.started(files, self.settings.private), connected(process) as kernel:
+                process.seal()
                 if self._attempt(kernel):
                     return
         raise NotGraded(f"it lost {_MOST_KERNELS} kernels: {'; '.join(self.notes.values())}")
@@ -106,7 +108,7 @@ class _Execution:
         lost = any(verdict.kind != "passed" for verdict in self.verdicts.values())
         return lost and not _SOMETHING_MISSING.isdisjoint(self.errors.values())
 
-    def _attempt(self, kernel: SandboxedKernel) -> bool:
+    def _attempt(self, kernel: KernelClient) -> bool:
         """Whether the kernel lasted to the end."""
         self._load_checks(kernel)
         self.errors.clear()
@@ -117,7 +119,7 @@ class _Execution:
             and self._run_all(kernel, range(self.closing, len(self.cells)))
         )
 
-    def _load_checks(self, kernel: SandboxedKernel) -> None:
+    def _load_checks(self, kernel: KernelClient) -> None:
         tests = [cell.node.source for cell in self.cells if cell.points is not None]
         calls = [call for test in tests for call in expected_checks(test)]
         exercises = sorted({name for function, name in calls if function == "check" and name})
@@ -128,7 +130,7 @@ class _Execution:
         if reply["status"] != "ok":
             raise NotGraded(f"the checks don't load: {reply['ename']}: {reply['evalue']}")
 
-    def _retry_early_tests(self, kernel: SandboxedKernel) -> bool:
+    def _retry_early_tests(self, kernel: KernelClient) -> bool:
         """Students run cells in any order, so a test's answer or helper may stand below it."""
         undefined = {index for index, error in self.errors.items() if error == "NameError"}
         tests = [
@@ -142,10 +144,10 @@ class _Execution:
             self.notes[index] = f"{self.cells[index].label} passed once later cells had run"
         return True
 
-    def _run_all(self, kernel: SandboxedKernel, indices: Iterable[int]) -> bool:
+    def _run_all(self, kernel: KernelClient, indices: Iterable[int]) -> bool:
         return all(self._run(kernel, index) for index in indices if index not in self.skipped)
 
-    def _run(self, kernel: SandboxedKernel, index: int, rests: Sequence[Rest] = ()) -> bool:
+    def _run(self, kernel: KernelClient, index: int, rests: Sequence[Rest] = ()) -> bool:
         """Whether the kernel is still there afterwards. With `rests`, it goes on with the last."""
         cell = self.cells[index]
         code = rests[-1].code if rests else self.instead.get(index, cell.node.source)

@@ -5,14 +5,17 @@ It is started as a script, so that ddplab is first imported inside a shell, as i
 
 import contextlib
 import functools
+import json
 import math
 import numbers
 import os
-import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+# Each is the last part of a socket file's name.
+PORTS: dict[str, Any] = dict(shell_port=1, iopub_port=2, control_port=3, stdin_port=4, hb_port=5)
 _OURS = ("ddpgrade", "ddplab")
 _LARGEST_MESSAGE = 1 << 20
 
@@ -144,35 +147,15 @@ def _shorten_messages(session: Any) -> None:
     session.serialize = bounded
 
 
-def _limit(memory: int, disk: int, tasks: int) -> None:
-    """Hard limits, for what grows faster than the grader polls. Children inherit them."""
-    if sys.platform != "linux":
-        return
-    import resource
-
-    limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_FSIZE: disk, resource.RLIMIT_CORE: 0}
-    if tasks:
-        limits[resource.RLIMIT_NPROC] = tasks
-    for kind, limit in limits.items():
-        with contextlib.suppress(ValueError):  # it is lower already
-            resource.setrlimit(kind, (limit, limit))
-
-
-def main() -> None:
-    connection, files, scratch, *limits = sys.argv[1:]
-    shutil.copytree(files, scratch, dirs_exist_ok=True)
-    os.chdir(scratch)
-    _limit(*map(int, limits))
-
+def serve(inbox: Path) -> None:
+    """Be the kernel, on sockets in `inbox`. Only the grader can reach them, so there is no key."""
     from ipykernel.kernelapp import IPKernelApp
 
     app = IPKernelApp.instance()
+    connection = {"transport": "ipc", "ip": str(inbox / "k"), "key": "", **PORTS}
+    (inbox / "kernel.json").write_text(json.dumps(connection))
     options = ["--HistoryManager.enabled=False", "--InteractiveShellApp.ignore_cwd=True"]
-    app.initialize(["-f", connection, *options])
+    app.initialize(["-f", str(inbox / "kernel.json"), *options])
     _shorten_messages(app.session)
     GradingKernel(app.kernel)
     app.start()
-
-
-if __name__ == "__main__":
-    main()
