@@ -5,6 +5,7 @@ from jupyter_client import KernelManager
 from nbgrader.converters import GenerateAssignment
 from nbgrader.preprocessors import SaveCells
 
+from ddpgrade.classroom.gradebook.formgrader import show_penalties
 from ddplab.course import activate
 
 # `.venv/bin/nbgrader` needs `alembic` on PATH to create a gradebook, and lessons need `torchrun`.
@@ -28,10 +29,14 @@ c.GenerateAssignment.preprocessors = [
     f"{ours}.SaveCellsAtAnyTime" if step is SaveCells else step
     for step in GenerateAssignment.preprocessors.default()
 ]
+c.Autograde.exporter_class = f"{ours}.SoleGrader"
 c.Autograde.sanitize_preprocessors = [f"{ours}.SetAside"]
-c.Autograde.autograde_preprocessors = [
-    f"{ours}.GradeSubmission",
-    "nbgrader.preprocessors.AssignLatePenalties",
-]
+c.Autograde.autograde_preprocessors = [f"{ours}.GradeSubmission"]
 c.ExchangeFactory.collect = "ddpgrade.classroom.lms.nbgrader_collect.Collect"
+
+# With these, nbgrader's commands and Formgrader give the scores that docs/scores.md describes.
 c.GenerateFeedback.exporter_class = "ddpgrade.classroom.feedback.FeedbackExporter"
+c.GenerateFeedback.force = True
+c.ExchangeFactory.release_feedback = "ddpgrade.classroom.feedback.ReleaseFreshFeedback"
+c.ExportApp.plugin_class = "ddpgrade.classroom.gradebook.nbgrader_export.ScoreExport"
+show_penalties()

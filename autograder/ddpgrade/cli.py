@@ -77,7 +77,7 @@ def grade(
         _choose_isolation(course, no_sandbox, separate_user)
         outcomes = grade(course, name, students, jobs=jobs, force=force, every_cell=every_cell)
         with closing(outcomes):
-            all_graded = follow(outcomes, len(students), course.folder("feedback"))
+            all_graded = follow(outcomes, len(students), course, name)
     if not all_graded:
         raise typer.Exit(1)
 

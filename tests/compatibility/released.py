@@ -12,7 +12,9 @@ import re
 import shutil
 import sqlite3
 import subprocess
+from datetime import UTC, datetime
 from pathlib import Path
+from unittest import mock
 
 import nbformat
 from nbgrader.api import Gradebook
@@ -31,6 +33,8 @@ CONFIG = "nbgrader_config.py"
 FIRST = "01_process_groups"
 APPS = {"ddplab": ddplab_app, "ddpgrade": ddpgrade_app}
 LATE_PENALTY = 'c.LateSubmissionPlugin.penalty_method = "zero"'
+# Missing work is worth 0 only once it is due.
+after_the_due_date = mock.patch("time.time", datetime(2027, 4, 1, tzinfo=UTC).timestamp)
 
 
 def load(name):
@@ -129,6 +133,7 @@ def gradebook_entries(course):
         return {"due": str(assignment.duedate), "students": students, "submissions": submissions}
 
 
+@after_the_due_date
 def exports(course):
     tables = {}
     for layout in ("plain", "canvas", "moodle"):
@@ -150,6 +155,7 @@ def table_rows(page):
     return [" | ".join(filter(None, map(text_of, row))) for row in cells if row]
 
 
+@after_the_due_date
 def report_rows(course):
     run(course, "ddpgrade", "report")
     return table_rows((course / "report.html").read_text("utf-8"))

@@ -84,6 +84,11 @@ class Course:
         config.CourseDirectory.root = str(root)
         return cls(root, config)
 
+    @classmethod
+    def configured(cls, config: Config) -> "Course":
+        """The course that one of nbgrader's programs is working on, given its settings."""
+        return cls(Path(CourseDirectory(config=config).root), config)
+
     @cached_property
     def layout(self) -> CourseDirectory:
         """nbgrader's folder names and gradebook address. It is shared, so don't change it."""

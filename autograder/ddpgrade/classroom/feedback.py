@@ -5,23 +5,31 @@ No test's text and no cell's output goes into it, so it can't give a hidden test
 
 from dataclasses import dataclass, field
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from nbconvert.exporters import Exporter
 from nbformat import NotebookNode
-from nbgrader.api import Gradebook, SubmittedNotebook
-from nbgrader.utils import is_solution
+from nbgrader.exchange.default import ExchangeReleaseFeedback
 from traitlets import default
 
 from ddpgrade.classroom.autograde.recover import PART_OF
-from ddpgrade.classroom.autograde.reference import exercise_of, grade_id
-from ddpgrade.classroom.course import CourseError
-from ddpgrade.classroom.gradebook.grading_record import record_in
+from ddpgrade.classroom.autograde.reference import exercise_of
+from ddpgrade.classroom.autograde.submission import RECEIPTS
+from ddpgrade.classroom.course import Course, CourseError
+from ddpgrade.classroom.gradebook.cell_scores import CellScore, ScoredNotebook
+from ddpgrade.classroom.gradebook.lateness import in_words
+from ddpgrade.classroom.gradebook.read_grades import Result, Scorer, chosen_by_nbgrader, exercises
+from ddpgrade.classroom.gradebook.write_grades import withdraw
+from ddpgrade.classroom.term.times import shown
+from ddplab.course.atomic import remove_drafts, replace_folder
 
 _KINDS = {"_visible": "Visible test", "_hidden": "Hidden test", "_test": "Question"}
 _ENVIRONMENT = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-_ENVIRONMENT.filters["points"] = lambda value: f"{round(value, 2):g}"
+_ENVIRONMENT.filters.update(
+    points=lambda value: f"{round(value, 2):g}", shown=shown, in_words=in_words
+)
 _PAGE = _ENVIRONMENT.from_string((files(__package__) / "feedback.html.j2").read_text("utf-8"))
 
 
@@ -29,46 +37,66 @@ _PAGE = _ENVIRONMENT.from_string((files(__package__) / "feedback.html.j2").read_
 class _Section:
     """One exercise's or question's part of the page."""
 
-    score: float = 0
-    max_score: float = 0
     answers: list[str] = field(default_factory=list)
-    tests: list[dict[str, Any]] = field(default_factory=list)
+    tests: list[tuple[str, CellScore]] = field(default_factory=list)  # each with its title
     comments: list[str] = field(default_factory=list)
 
 
-def feedback_page(stored: SubmittedNotebook, notebook: NotebookNode) -> str:
-    record = record_in(notebook)
-    if record is None:
-        raise CourseError(f"{stored.name} of {stored.student.id} has to be graded again.")
-    grades = {grade.name: grade for grade in stored.grades}
-    comments = {comment.name: comment.comment for comment in stored.comments}
+def write_feedback(scorer: Scorer, student: str) -> Result:
+    """Bring the student's feedback folder up to date, or delete it if the grading is not."""
+    course, lesson = scorer.course, scorer.lesson
+    result, notebooks = scorer.in_detail(student)
+    if not notebooks:
+        withdraw(course, lesson, student, "feedback")
+        return result
+    content = {
+        Path(f"{each.name}.html"): _page(scorer, result, each.name, each).encode(errors="replace")
+        for each in notebooks
+    }
+    graded = course.folder("autograded", lesson, student)
+    content |= {Path(n): (graded / n).read_bytes() for n in RECEIPTS if (graded / n).is_file()}
+    folder = course.folder("feedback", lesson, student)
+    remove_drafts(folder)
+    replace_folder(folder, content)
+    return result
+
+
+def _page(scorer: Scorer, result: Result, name: str, notebook: ScoredNotebook | None) -> str:
+    return _PAGE.render(
+        name=name,
+        result=result,
+        zone=scorer.course.term.zone,
+        notes=notebook.record.notes if notebook else [],
+        exercises={each.id: each for each in exercises(notebook)} if notebook else {},
+        sections=_sections(scorer, result.student, notebook) if notebook else {},
+    )
+
+
+def _sections(scorer: Scorer, student: str, notebook: ScoredNotebook) -> dict[str, _Section]:
+    stored = scorer.book.find_submission_notebook(notebook.name, scorer.lesson, student)
+    scores = {cell.name: cell for cell in notebook.cells}
+    comments = {comment.name: comment.manual_comment for comment in stored.comments}
     sections: dict[str, _Section] = {}
-    for cell in notebook.cells:
-        name = grade_id(cell) or cell.metadata.get(PART_OF)
-        if name is None or (name not in grades and name not in comments):
+    for cell in notebook.content["cells"]:
+        settings, part_of = cell["metadata"].get("nbgrader", {}), cell["metadata"].get(PART_OF)
+        name = settings.get("grade_id") or part_of
+        if name not in scores and name not in comments:
             continue
         section = sections.setdefault(exercise_of(name), _Section())
-        if is_solution(cell) or PART_OF in cell.metadata:
-            section.answers.append(cell.source)
-        if PART_OF in cell.metadata:
+        if settings.get("solution") or part_of:
+            text = "".join(cell["source"])
+            # Recovery escapes a written answer for Formgrader, and the template does so again.
+            section.answers.append(
+                text if cell["cell_type"] == "code" else text.replace("&lt;", "<")
+            )
+        if part_of:
             continue
         if comments.get(name):
             section.comments.append(comments[name])
-        if grade := grades.get(name):
-            section.score += grade.score
-            section.max_score += grade.max_score
-            kind = _KINDS.get(name.removeprefix(exercise_of(name)), "Grade")
-            section.tests.append(
-                {"kind": kind, "grade": grade, "verdict": record.verdicts.get(name)}
-            )
-    penalty = stored.late_submission_penalty or 0
-    return _PAGE.render(
-        notebook=stored,
-        score=max(0, stored.score - penalty),
-        penalty=penalty,
-        notes=record.notes,
-        sections=sections,
-    )
+        if name in scores:
+            title = _KINDS.get(name.removeprefix(exercise_of(name)), "Grade")
+            section.tests.append((title, scores[name]))
+    return sections
 
 
 class FeedbackExporter(Exporter):
@@ -80,7 +108,24 @@ class FeedbackExporter(Exporter):
 
     def from_notebook_node(self, nb: NotebookNode, resources: Any = None, **kw: Any) -> Any:
         resources = self._init_resources(resources)
-        ids = resources["nbgrader"]
-        with Gradebook(ids["db_url"]) as book:
-            names = (ids["notebook"], ids["assignment"], ids["student"])
-            return feedback_page(book.find_submission_notebook(*names), nb), resources
+        ids, course = resources["nbgrader"], Course.configured(self.config)
+        with course.gradebook() as book:
+            scorer = Scorer(course, book, ids["assignment"])
+            result, notebooks = scorer.in_detail(ids["student"])
+            notebook = next((each for each in notebooks if each.name == ids["notebook"]), None)
+            return _page(scorer, result, ids["notebook"], notebook), resources
+
+
+class ReleaseFreshFeedback(ExchangeReleaseFeedback):
+    """Writes each page anew before `nbgrader release_feedback` or Formgrader hands it out."""
+
+    def copy_files(self) -> None:
+        course = Course.configured(self.config)
+        try:
+            with course.gradebook() as book:
+                for scorer, student in chosen_by_nbgrader(course, book, self.coursedir):
+                    if reason := write_feedback(scorer, student).reason:
+                        self.log.warning("%s has no score yet: %s", student, reason)
+        except CourseError as error:
+            self.fail(str(error))
+        super().copy_files()

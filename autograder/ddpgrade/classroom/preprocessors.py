@@ -1,19 +1,49 @@
-"""The nbgrader preprocessors that `nbgrader_config.py` names, for nbgrader's own commands."""
+"""The steps that `nbgrader_config.py` names, for nbgrader's own commands to release and grade."""
 
+import functools
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
+from nbconvert.exporters import NotebookExporter
 from nbformat import NotebookNode
 from nbformat.v4 import new_notebook
 from nbgrader.api import Comment, Grade, MissingEntry
-from nbgrader.coursedir import CourseDirectory
+from nbgrader.converters import NbGraderException
 from nbgrader.preprocessors import NbGraderPreprocessor, SaveCells
 
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
 from ddpgrade.classroom.release.added_exercises import refuse_broken_checks
 
 Resources = dict[str, Any]
+
+
+class SoleGrader(NotebookExporter):
+    """Makes `nbgrader autograde` and Formgrader take the lock that `ddpgrade grade` takes.
+
+    nbgrader builds its exporter before it changes any folder. Its other hooks come too late.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        converter: Any = self.parent
+        converter.convert_notebooks = functools.partial(_convert_alone, converter)
+
+
+def _convert_alone(converter: Any) -> None:
+    from ddpgrade.classroom.gradebook.read_grades import chosen_by_nbgrader
+    from ddpgrade.classroom.gradebook.write_grades import enter_late_penalty, sole_grader
+
+    course = Course.configured(converter.config)
+    try:
+        with sole_grader(course), course.gradebook() as book:
+            try:
+                type(converter).convert_notebooks(converter)
+            finally:
+                for scorer, student in chosen_by_nbgrader(course, book, converter.coursedir):
+                    enter_late_penalty(book, scorer.result(student))
+    except CourseError as error:
+        converter.log.error(str(error))
+        raise NbGraderException(str(error)) from None
 
 
 class SetAside(NbGraderPreprocessor):
@@ -32,22 +62,28 @@ class GradeSubmission(NbGraderPreprocessor):
 
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
         from ddpgrade.classroom.autograde.autograder import Autograder
-        from ddpgrade.classroom.autograde.submission import printable
-        from ddpgrade.classroom.gradebook.write_grades import enter_failure, enter_scores
+        from ddpgrade.classroom.autograde.submission import printable, timestamp
+        from ddpgrade.classroom.gradebook import write_grades
+        from ddpgrade.classroom.term.due import deadline
 
         lesson, student, name = map(
             resources["nbgrader"].get, ("assignment", "student", "notebook")
         )
-        course = Course(Path(CourseDirectory(config=self.config).root), self.config)
+        course = Course.configured(self.config)
         autograder = Autograder.of(course, lesson, every_cell=True)
         (reference,) = (each for each in autograder.references if each.name == name)
         try:
+            time = timestamp(course, lesson, student)
             nb = autograder.run(student, reference)
         except NotGraded as reason:
-            enter_failure(course, lesson, student, printable(str(reason)))
+            write_grades.enter_failure(course, lesson, student, printable(str(reason)))
             raise
+        write_grades.withdraw(course, lesson, student, "feedback")
         with course.gradebook() as book:
-            enter_scores(course, book, lesson, student, name, nb)
+            # nbgrader has entered the time too, but misreads most time zones.
+            write_grades.enter_submission(course, book, lesson, student, time)
+            write_grades.enter_scores(course, book, lesson, student, name, nb)
+            deadline(course, book, lesson, student)  # This hands nbgrader an earlier extension.
         return nb, resources
 
 
@@ -61,7 +97,7 @@ class SaveCellsAtAnyTime(SaveCells):
                 "doesn't have. Install the tested release: pip install nbgrader==0.9.6"
             )
         # Formgrader's Generate and `nbgrader generate_assignment` come this way too.
-        refuse_broken_checks(Course(Path(CourseDirectory(config=self.config).root), self.config))
+        refuse_broken_checks(Course.configured(self.config))
         return super().preprocess(nb, resources)
 
     def _create_notebook(self, nb: NotebookNode) -> None:

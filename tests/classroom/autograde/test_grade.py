@@ -146,6 +146,7 @@ def test_a_killed_run_leaves_no_process_and_the_next_finishes_it(course):
     command = ["ddpgrade", "grade", LESSON, "--jobs=2"]
     with subprocess.Popen(command, cwd=course, stdout=subprocess.PIPE, text=True) as grader:
         try:
+            assert "no due date" in grader.stdout.readline()
             assert "first: 6.5/6.5" in grader.stdout.readline()
             kernels = psutil.Process(grader.pid).children(recursive=True)
         finally:
@@ -212,7 +213,7 @@ def test_nbgraders_own_commands_grade_by_the_same_rules_in_the_same_gradebook(co
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        (["grade", LESSON], f"nbgrader collect {LESSON}"),
+        (["grade", LESSON], f"ddpgrade collect {LESSON}"),
         (["export", "grades.csv"], "no students yet"),
         (["export", "nbgrader_config.py"], "is no .csv file"),
         (["export", "source"], "is no .csv file"),

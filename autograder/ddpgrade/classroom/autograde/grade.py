@@ -1,22 +1,21 @@
 """Grade a lesson's submissions. Workers run notebooks; the caller's thread does all the writing."""
 
-import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-import filelock
 import nbformat
 from nbformat import NotebookNode
+from nbgrader.api import Gradebook
 
 from ddpgrade.classroom.autograde.autograder import Autograder
 from ddpgrade.classroom.autograde.sandbox import MB, Sandbox
 from ddpgrade.classroom.autograde.submission import printable, receipts, timestamp
 from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
-from ddpgrade.classroom.feedback import feedback_page
+from ddpgrade.classroom.feedback import write_feedback
 from ddpgrade.classroom.gradebook import write_grades
-from ddpgrade.classroom.gradebook.read_grades import Result, result, submitters
+from ddpgrade.classroom.gradebook.read_grades import Result, Scorer, submitters
 from ddpgrade.classroom.release.generate import register
 from ddplab.course.atomic import replace_file
 from ddplab.launcher.capacity import capacity
@@ -45,7 +44,7 @@ def students_to_grade(course: Course, lesson: str, only: Sequence[str] = ()) -> 
     if not students:
         expected = course.folder("submitted", lesson, "STUDENT") / f"{lesson}.ipynb"
         raise CourseError(
-            f"Nobody has submitted {lesson}. Run `nbgrader collect {lesson}`, "
+            f"Nobody has submitted {lesson}. Run `ddpgrade collect {lesson}`, "
             f"or put each notebook at {expected}."
         )
     if unknown := sorted(set(only) - set(students)):
@@ -67,7 +66,7 @@ def grade(
     sandbox = Sandbox(config=course.config)
     sandbox.require()
     jobs = jobs or default_jobs(sandbox)
-    with _sole_writer(course):
+    with write_grades.sole_grader(course):
         # A fresh clone has no gradebook, and an older one may hold tests that were mended since.
         register(course, lesson)
         autograder = Autograder.of(course, lesson, every_cell=every_cell)
@@ -93,18 +92,6 @@ def default_jobs(sandbox: Sandbox) -> int:
     return max(1, min(cores, memory // (sandbox.memory_mb * MB)))
 
 
-@contextlib.contextmanager
-def _sole_writer(course: Course) -> Iterator[None]:
-    folder = course.folder("autograded")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise CourseError("Another `ddpgrade grade` is running in this course.") from None
-    with lock:
-        yield
-
-
 def _work(autograder: Autograder, student: str, force: bool) -> _Work:
     try:
         if not force and (earlier := autograder.unchanged(student)):
@@ -119,34 +106,34 @@ def _work(autograder: Autograder, student: str, force: bool) -> _Work:
 
 
 def _save(course: Course, lesson: str, work: _Work) -> Graded:
-    failure = work.failure
-    if not failure:
-        try:
-            _save_scores(course, lesson, work)
-        except NotGraded as reason:
-            failure = str(reason)
-    if failure and not unusable_id(work.student):
-        write_grades.enter_failure(course, lesson, work.student, printable(failure))
-    with course.gradebook() as book:
-        return Graded(result(course, book, lesson, work.student), work.unchanged and not failure)
-
-
-def _save_scores(course: Course, lesson: str, work: _Work) -> None:
     """Write scores and feedback, for unchanged work too: a due date or a comment may be new."""
+    failure = work.failure
+    with course.gradebook() as book:
+        if not failure:
+            try:
+                _save_scores(course, book, lesson, work)
+            except NotGraded as reason:
+                failure = str(reason)
+        if failure:
+            if not unusable_id(work.student):
+                write_grades.enter_failure(course, lesson, work.student, printable(failure))
+            return Graded(Scorer(course, book, lesson).result(work.student), unchanged=False)
+        result = write_feedback(Scorer(course, book, lesson), work.student)
+        write_grades.enter_late_penalty(book, result)
+        return Graded(result, work.unchanged)
+
+
+def _save_scores(course: Course, book: Gradebook, lesson: str, work: _Work) -> None:
     student = work.student
     time, files = timestamp(course, lesson, student), receipts(course, lesson, student)
     if not work.unchanged:
-        write_grades.withdraw(course, lesson, student)
-    feedback, autograded = (course.folder(s, lesson, student) for s in ("feedback", "autograded"))
-    with course.gradebook() as book:
-        write_grades.enter_submission(course, book, lesson, student, time)
-        for name, notebook in work.notebooks.items():
-            write_grades.enter_scores(course, book, lesson, student, name, notebook)
-            write_grades.enter_late_penalty(course, lesson, student, name)
-            page = feedback_page(book.find_submission_notebook(name, lesson, student), notebook)
-            replace_file(feedback / f"{name}.html", page.encode(errors="replace"))
-    for folder, (file, content) in itertools.product((feedback, autograded), files.items()):
-        replace_file(folder / file, content)
+        write_grades.withdraw(course, lesson, student, "autograded", "feedback")
+    write_grades.enter_submission(course, book, lesson, student, time)
+    for name, notebook in work.notebooks.items():
+        write_grades.enter_scores(course, book, lesson, student, name, notebook)
+    autograded = course.folder("autograded", lesson, student)
+    for file, content in files.items():
+        replace_file(autograded / file, content)
     # The notebooks go last: until they are there, a killed run has claimed nothing.
     if not work.unchanged:
         for name, notebook in work.notebooks.items():

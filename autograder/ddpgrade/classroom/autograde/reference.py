@@ -55,10 +55,13 @@ def load_references(course: Course, book: Gradebook, lesson: str) -> list[Refere
         ) from error
 
 
-def tests_digest(notebook: Notebook) -> str:
-    """A digest of the gradebook's test cells and their points."""
+def tests_digest(notebook: Notebook, points: dict[str, float] | None = None) -> str:
+    """A digest of the gradebook's test cells and their points, or of the cells with `points`."""
     sources = {cell.name: cell.source for cell in notebook.source_cells if cell.locked}
-    tests = sorted((c.name, c.max_score, sources.get(c.name, "")) for c in notebook.grade_cells)
+    tests = sorted(
+        (cell.name, (points or {}).get(cell.name, cell.max_score), sources.get(cell.name, ""))
+        for cell in notebook.grade_cells
+    )
     return hashlib.sha256(json.dumps(tests).encode()).hexdigest()
 
 

@@ -9,9 +9,8 @@ from datetime import datetime
 from pathlib import Path, PurePath
 from typing import Any
 
-from nbgrader.utils import parse_utc
-
 from ddpgrade.classroom.course import Course, NotGraded
+from ddpgrade.classroom.term.times import BadTime, parse_time
 
 # nbgrader's exchange adds these, and needs them beside the feedback to return it.
 RECEIPTS = ("timestamp.txt", "submission_secret.txt")
@@ -118,11 +117,11 @@ def receipts(course: Course, lesson: str, student: str) -> dict[Path, bytes]:
 
 def timestamp(course: Course, lesson: str, student: str) -> datetime | None:
     content = receipts(course, lesson, student).get(Path(RECEIPTS[0]), b"")
-    text = content.decode(errors="replace").strip()
+    text = content.decode("utf-8-sig", errors="replace").strip()
     try:
-        return parse_utc(text) if text else None
-    except (ValueError, OverflowError):
-        raise NotGraded(f"timestamp.txt holds {text[:40]!r}, which is no time") from None
+        return parse_time(text, course.stamp_zone) if text else None
+    except BadTime as error:
+        raise NotGraded(f"timestamp.txt holds {text[:60]!r}, which {error}") from None
 
 
 def read_cells(file: Path) -> tuple[list[SubmittedCell], str | None]:

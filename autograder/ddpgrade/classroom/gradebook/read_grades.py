@@ -1,22 +1,32 @@
-"""Reading each student's result from the gradebook and the folders. No stale score is given."""
+"""The one place where a score is computed, from the present state of the course.
 
-from dataclasses import dataclass, replace
+Exports, feedback, the report, Formgrader and the lines of `ddpgrade grade` all show a `Result`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal
 
 import nbformat
-from nbgrader.api import Gradebook, MissingEntry, SubmittedNotebook
+from nbgrader.api import Gradebook, MissingEntry, SubmittedAssignment
+from nbgrader.coursedir import CourseDirectory
 from nbgrader.utils import is_grade, is_task
 
-from ddpgrade.classroom.autograde.reference import exercise_of, tests_digest
+from ddpgrade.classroom.autograde.reference import exercise_of
 from ddpgrade.classroom.autograde.scoring import Kind
-from ddpgrade.classroom.autograde.submission import digest, handed_in, printable
+from ddpgrade.classroom.autograde.submission import digest, handed_in, printable, timestamp
 from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
-from ddpgrade.classroom.gradebook.grading_record import (
-    GradingRecord,
-    read_failure,
-    read_json,
-    record_in,
-)
+from ddpgrade.classroom.gradebook.cell_scores import ScoredNotebook, scored_notebook
+from ddpgrade.classroom.gradebook.grading_record import read_failure
+from ddpgrade.classroom.gradebook.lateness import LateRules, Timing
+from ddpgrade.classroom.gradebook.manual_grades import set_aside
+from ddpgrade.classroom.lms.doubts import late_mark, uncollected_work
+from ddpgrade.classroom.term.due import deadline
+from ddpgrade.classroom.term.times import in_utc, now
+
+Status = Literal["graded", "not graded", "missing", "not due"]
 
 
 @dataclass(frozen=True)
@@ -32,16 +42,30 @@ class ExerciseResult:
 
 @dataclass(frozen=True)
 class Result:
-    """One student's status and score in one lesson."""
+    """One student's status and score in one lesson.
+
+    `score` is after the late penalty, and None if the status is "not graded" or "not due". It and
+    `max_score` are scaled as term.toml says. `points`, `penalty` and the exercises are not.
+    """
 
     student: str
     lesson: str
-    status: Literal["graded", "missing", "not graded"]
+    status: Status
     score: float | None
     max_score: float
     reason: str = ""  # why it is not graded
     notes: tuple[str, ...] = ()  # what was recovered
     exercises: tuple[ExerciseResult, ...] = ()  # in the notebook's order; empty unless graded
+    points: float = 0  # before the penalty
+    penalty: float = 0
+    max_points: float = 0
+    timing: Timing = field(default_factory=Timing)
+    set_aside: tuple[str, ...] = ()  # manual grades of earlier answers, for the instructor alone
+
+    @property
+    def scale(self) -> float:
+        """What one of the lesson's points counts for in `score`."""
+        return self.max_score / self.max_points if self.max_points else 1.0
 
 
 def submitters(course: Course, lesson: str) -> list[str]:
@@ -52,7 +76,8 @@ def submitters(course: Course, lesson: str) -> list[str]:
 def select_results(course: Course, lessons: list[str], *, skip_unsubmitted: bool) -> list[Result]:
     """The results of the lessons named, by student and lesson. Raises if there are none.
 
-    With no lesson named it takes all, or with `skip_unsubmitted` those that someone has submitted.
+    With no lesson named it takes all that are taught, or with `skip_unsubmitted` those of them
+    that someone has submitted.
     """
     if lessons:
         names = sorted(set(course.select(lessons)))
@@ -65,7 +90,7 @@ def select_results(course: Course, lessons: list[str], *, skip_unsubmitted: bool
             "Run `ddpgrade roster FILE` and `ddpgrade release`, or grade a lesson."
         )
     if skip_unsubmitted and not lessons:
-        submitted = {result.lesson for result in results if result.status != "missing"}
+        submitted = {r.lesson for r in results if r.status in ("graded", "not graded")}
         if not submitted:
             raise CourseError("Nobody has submitted anything yet. Run `ddpgrade collect LESSON`.")
         results = [result for result in results if result.lesson in submitted]
@@ -73,99 +98,169 @@ def select_results(course: Course, lessons: list[str], *, skip_unsubmitted: bool
 
 
 def class_results(course: Course) -> list[Result]:
-    """Every known student, in every lesson that was released or that someone submitted."""
+    """Every known student, in every taught lesson that was released or that someone submitted."""
     submitted = {lesson: submitters(course, lesson) for lesson in course.lessons()}
     with course.gradebook() as book:
         students = {student.id for student in book.students}.union(*submitted.values())
-        lessons = {assignment.name for assignment in book.assignments}
-        lessons |= {lesson for lesson, names in submitted.items() if names}
-        return [
-            result(course, book, lesson, student)
-            for student in sorted(students)
-            for lesson in sorted(lessons)
-        ]
+        released = {assignment.name for assignment in book.assignments}
+        lessons = [name for name, names in submitted.items() if names or name in released]
+        scorers = [Scorer(course, book, lesson) for lesson in lessons]
+        return [scorer.result(student) for student in sorted(students) for scorer in scorers]
 
 
 def lesson_results(course: Course, lesson: str) -> list[Result]:
     """Every known student, in one lesson."""
     with course.gradebook() as book:
         students = {student.id for student in book.students}.union(submitters(course, lesson))
-        return [result(course, book, lesson, student) for student in sorted(students)]
+        return list(map(Scorer(course, book, lesson).result, sorted(students)))
 
 
-def result(course: Course, book: Gradebook, lesson: str, student: str) -> Result:
-    max_score = _max_score(course, book, lesson)
-    if problem := unusable_id(student):
-        reason = f"the id {problem}: rename the student's folder"
-        return Result(printable(student), lesson, "not graded", None, max_score, reason)
-    submitted = course.folder("submitted", lesson, student).is_dir()
-    # Submissions may be archived once they are graded.
-    files = digest(handed_in(course, lesson, student)) if submitted else None
-    failure = read_failure(course, lesson, student, files)
-    try:
-        submission = book.find_submission(lesson, student)
-    except MissingEntry:
-        if submitted or failure:
-            reason = failure or "grading has not run"
-            return Result(student, lesson, "not graded", None, max_score, reason)
-        return Result(student, lesson, "missing", 0.0, max_score)
+def chosen_by_nbgrader(
+    course: Course, book: Gradebook, options: CourseDirectory
+) -> Iterator[tuple["Scorer", str]]:
+    """The graded submissions that an nbgrader command was told to work on: a scorer and an id."""
+    for lesson in book.assignments:
+        if fnmatchcase(lesson.name, options.assignment_id):
+            scorer = Scorer(course, book, lesson.name)
+            for student in sorted(each.student_id for each in lesson.submissions):
+                if fnmatchcase(student, options.student_id or "*") and not unusable_id(student):
+                    yield scorer, student
 
-    notes: list[str] = []
-    exercises: list[ExerciseResult] = []
-    for notebook in sorted(submission.notebooks, key=lambda notebook: notebook.name):
+
+@dataclass(frozen=True)
+class Scorer:
+    """Computes one lesson's results. It reads the lesson's settings once, so don't keep it."""
+
+    course: Course
+    book: Gradebook
+    lesson: str
+
+    def result(self, student: str) -> Result:
+        return self.in_detail(student)[0]
+
+    def in_detail(self, student: str) -> tuple[Result, list[ScoredNotebook]]:
+        """The result, and the graded notebooks unless they are out of date."""
+        most = self._max_points
+        scaled = (most and self.course.term.out_of(self.lesson)) or most
+        result = Result(
+            printable(student), self.lesson, "not graded", None, scaled, max_points=most
+        )
+        if problem := unusable_id(student):
+            return replace(result, reason=f"the id {problem}: rename the student's folder"), []
+        notebooks: list[ScoredNotebook] = []
         try:
-            record, order = _current(course, notebook, files)
+            submission = self._submission(student)
+            result = replace(result, timing=self._timing(student, submission))
+            if doubt := uncollected_work(self.course, self.lesson, student):
+                raise NotGraded(doubt)
+            notebooks = self._notebooks(student, submission)
+            if submission is None:
+                return self._absent(result), []
+            aside = (work for each in submission.notebooks for work in set_aside(self.book, each))
+            notes = tuple(note for notebook in notebooks for note in notebook.record.notes)
+            result = replace(result, notes=notes, set_aside=tuple(map(str, aside)))
+            return self._graded(result, notebooks), notebooks
+        except NotGraded as reason:
+            return replace(result, reason=printable(str(reason))), notebooks
+
+    def _submission(self, student: str) -> SubmittedAssignment | None:
+        """The gradebook's entry, unless it is an empty one, as is made to hold an extension."""
+        try:
+            submission = self.book.find_submission(self.lesson, student)
+        except MissingEntry:
+            return None
+        grades = (grade for notebook in submission.notebooks for grade in notebook.grades)
+        scored = any(g.auto_score is not None or g.manual_score is not None for g in grades)
+        run = self.course.folder("autograded", self.lesson, student).exists()
+        return submission if scored or run or submission.timestamp else None
+
+    def _timing(self, student: str, submission: SubmittedAssignment | None) -> Timing:
+        course, lesson = self.course, self.lesson
+        due = deadline(course, self.book, lesson, student)
+        extended = due != deadline(course, self.book, lesson)
+        if (mark := late_mark(course, lesson, student)) is not None:
+            return Timing(due, extended, marked_late=mark)
+        if course.folder("submitted", lesson, student).is_dir():
+            came = timestamp(course, lesson, student)
+        else:
+            came = submission.timestamp if submission else None
+        return Timing(due, extended, in_utc(came) if came else None)
+
+    def _notebooks(
+        self, student: str, submission: SubmittedAssignment | None
+    ) -> list[ScoredNotebook]:
+        """Raises `NotGraded` if there is work that has not been graded as it now stands."""
+        course, lesson = self.course, self.lesson
+        # Submissions may be archived once they are graded.
+        submitted = course.folder("submitted", lesson, student).is_dir()
+        files = digest(handed_in(course, lesson, student)) if submitted else None
+        failure = read_failure(course, lesson, student, files)
+        if submission is None:
+            if submitted or failure:
+                raise NotGraded(failure or "grading has not run")
+            return []
+        try:
+            stored = sorted(submission.notebooks, key=lambda notebook: notebook.name)
+            return [scored_notebook(course, notebook, files) for notebook in stored]
         except NotGraded as doubt:
-            return Result(student, lesson, "not graded", None, max_score, failure or str(doubt))
-        notes += record.notes
-        exercises += _exercises(notebook, record, order)
-    if penalty := submission.late_submission_penalty:
-        notes.append(f"late, with a penalty of {penalty:g}")
-    score = max(0.0, submission.score - penalty)
-    return Result(student, lesson, "graded", score, max_score, "", tuple(notes), tuple(exercises))
+            raise NotGraded(failure or str(doubt)) from None
+
+    def _absent(self, result: Result) -> Result:
+        due = result.timing.deadline
+        overdue = due < now() if due else self._anyone_submitted
+        if overdue:
+            return replace(result, status="missing", score=0.0)
+        return replace(result, status="not due")
+
+    def _graded(self, result: Result, notebooks: list[ScoredNotebook]) -> Result:
+        cells = [cell for notebook in notebooks for cell in notebook.cells]
+        if waiting := sorted(cell.name for cell in cells if cell.earned is None):
+            raise NotGraded(f"these cells need a manual grade: {', '.join(waiting)}")
+        scores = [sum(cell.score for cell in notebook.cells) for notebook in notebooks]
+        penalty = self._rules.penalty(result.student, result.timing, scores, result.max_points)
+        return replace(
+            result,
+            status="graded",
+            score=round((sum(scores) - penalty) * result.scale, 9),
+            exercises=tuple(each for notebook in notebooks for each in exercises(notebook)),
+            points=sum(scores),
+            penalty=penalty,
+        )
+
+    @cached_property
+    def _rules(self) -> LateRules:
+        return LateRules.of(self.course)
+
+    @cached_property
+    def _anyone_submitted(self) -> bool:
+        """This stands for the due date of a lesson that has none."""
+        if submitters(self.course, self.lesson):
+            return True
+        return any(self._submission(student.id) for student in self.book.students)
+
+    @cached_property
+    def _max_points(self) -> float:
+        try:
+            notebooks = self.book.find_assignment(self.lesson).notebooks
+        except MissingEntry:
+            notebooks = []
+        points = [(c.name, c.max_score) for n in notebooks for c in n.grade_cells + n.task_cells]
+        if not notebooks:
+            masters = self.course.folder("source", self.lesson).glob("*.ipynb")
+            cells = [cell for master in masters for cell in nbformat.read(master, 4).cells]
+            graded = [c.metadata.nbgrader for c in cells if is_grade(c) or is_task(c)]
+            points = [(cell.grade_id, cell.points) for cell in graded]
+        changed = self.course.term.points(self.lesson)
+        return round(sum(changed.get(name, most) for name, most in points), 9)
 
 
-def _max_score(course: Course, book: Gradebook, lesson: str) -> float:
-    try:
-        return book.find_assignment(lesson).max_score
-    except MissingEntry:
-        masters = course.folder("source", lesson).glob("*.ipynb")
-        cells = [cell for master in masters for cell in nbformat.read(master, 4).cells]
-        return sum(c.metadata.nbgrader.points for c in cells if is_grade(c) or is_task(c))
-
-
-def _current(
-    course: Course, notebook: SubmittedNotebook, files: str | None
-) -> tuple[GradingRecord, list[str]]:
-    """A notebook's grading record and its cells' ids. Raises `NotGraded` if it is out of date."""
-    folder = course.folder("autograded", notebook.assignment.name, notebook.student.id)
-    graded = read_json(folder / f"{notebook.name}.ipynb")
-    record = record_in(graded)
-    if record is None:
-        raise NotGraded("grading did not finish")
-    if files not in (None, record.submission):
-        raise NotGraded("the submission has changed since it was graded")
-    if files and record.tests != tests_digest(notebook.notebook):
-        raise NotGraded("the tests have changed since it was graded")
-    waiting = [g.name for g in notebook.grades if g.manual_score is None and g.auto_score is None]
-    if waiting:
-        raise NotGraded(f"these cells need a manual grade: {', '.join(sorted(waiting))}")
-    return record, [
-        cell["metadata"].get("nbgrader", {}).get("grade_id") for cell in graded["cells"]
-    ]
-
-
-def _exercises(
-    notebook: SubmittedNotebook, record: GradingRecord, order: list[str]
-) -> list[ExerciseResult]:
-    grades = {grade.name: grade for grade in notebook.grades}
+def exercises(notebook: ScoredNotebook) -> list[ExerciseResult]:
     found: dict[str, ExerciseResult] = {}
-    for cell in dict.fromkeys([*order, *grades]):
-        if grade := grades.get(cell):
-            name, verdict = exercise_of(cell), record.verdicts.get(cell)
-            total = found.get(name, ExerciseResult(name, 0, 0))
-            if verdict and grade.score < grade.max_score and total.kind == "passed":
-                total = replace(total, diagnosis=verdict.headline, kind=verdict.kind)
-            score, most = total.score + grade.score, total.max_score + grade.max_score
-            found[name] = replace(total, score=score, max_score=most)
+    for cell in notebook.cells:
+        name = exercise_of(cell.name)
+        total = found.get(name, ExerciseResult(name, 0, 0))
+        if cell.verdict and not cell.passed and total.kind == "passed":
+            total = replace(total, diagnosis=cell.verdict.headline, kind=cell.verdict.kind)
+        score, most = total.score + cell.score, total.max_score + cell.max_score
+        found[name] = replace(total, score=score, max_score=most)
     return list(found.values())

@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 from ddpgrade.classroom.course import Course, CourseError
@@ -19,6 +18,7 @@ from ddpgrade.classroom.lms.lms_grades import (
 from ddpgrade.classroom.lms.roster import read_roster
 from ddpgrade.classroom.lms.students import Student, enrolled, fold
 from ddpgrade.classroom.term.due import deadline, due_line
+from ddpgrade.classroom.term.times import now
 from ddplab.course.atomic import replace_file
 
 _PLAIN = ("student_id", "assignment", "score", "max_score", "status")
@@ -45,7 +45,7 @@ def export(
         replace_file(file, plain_csv(results).encode(errors="replace"))
         return results, notes
 
-    early = [name for name, date in dates.items() if not lessons and date > datetime.now(UTC)]
+    early = [name for name, date in dates.items() if not lessons and date > now()]
     if early:
         advice = "To export the scores so far, name a lesson with --lesson."
         notes.append(f"Left out, as not yet due: {', '.join(early)}. {advice}")
@@ -77,7 +77,7 @@ def _column(course: Course, lms: str, results: list[Result], overwrite: bool) ->
 
 def plain_csv(results: Sequence[Result]) -> str:
     rows = [
-        [_text(r.student), _text(r.lesson), points(r.score), points(r.max_score), r.status]
+        [as_text(r.student), as_text(r.lesson), points(r.score), points(r.max_score), r.status]
         for r in results
     ]
     return _quoted([_PLAIN, *rows])
@@ -85,7 +85,7 @@ def plain_csv(results: Sequence[Result]) -> str:
 
 def lms_csv(columns: Sequence[Column], lms: str, students: Iterable[Student] = ()) -> str:
     """The file for Canvas or Moodle. Whoever has no grade has no row, which would clear theirs."""
-    titles = [_text(column.title) for column in columns]
+    titles = [as_text(column.title) for column in columns]
     if lms == "canvas":
         possible = [points(column.maximum) for column in columns]
         rows = [[*_CANVAS, *titles], ["Points Possible", "", "", "", "", *possible]]
@@ -102,14 +102,14 @@ def lms_csv(columns: Sequence[Column], lms: str, students: Iterable[Student] = (
         else:
             who = [student.first_name, student.last_name, name, student.email]
             grades = [grade or "-" for grade in grades]  # A dash is Moodle's "no grade".
-        rows.append([*map(_text, who), *grades])
+        rows.append([*map(as_text, who), *grades])
     return _quoted(rows)
 
 
 def _grade(column: Column, student: str) -> str:
     if (kept := column.kept.get(student)) is None:
         return points(column.scores.get(student))
-    return _text(kept) if number(kept) is None else points(number(kept))
+    return as_text(kept) if number(kept) is None else points(number(kept))
 
 
 def _cautions(results: Sequence[Result], format: str, students: Sequence[Student]) -> list[str]:
@@ -156,7 +156,7 @@ def _quoted(rows: Iterable[Sequence[str]]) -> str:
     return text.getvalue()
 
 
-def _text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A text cell, behind an apostrophe if a spreadsheet would run it as a formula."""
     risky = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if risky else cell

@@ -22,7 +22,7 @@ class CommonMistake:
 
 @dataclass(frozen=True)
 class ExerciseSummary:
-    """One exercise over the class: how many got all, some or none of its points."""
+    """One exercise over the class: how many passed it whole, in part or not at all."""
 
     id: str
     max_score: float
@@ -47,6 +47,9 @@ class LessonSummary:
     scores: tuple[float, ...]
     missing: tuple[Result, ...]
     not_graded: tuple[Result, ...]
+    not_due: tuple[Result, ...]
+    set_aside: tuple[Result, ...]  # Those with manual grades for an earlier answer.
+    late: int
     exercises: tuple[ExerciseSummary, ...]
 
     @property
@@ -78,12 +81,15 @@ def summarize(results: Sequence[Result]) -> LessonSummary:
         tuple(result.score or 0 for result in graded),
         tuple(result for result in results if result.status == "missing"),
         tuple(result for result in results if result.status == "not graded"),
+        tuple(result for result in results if result.status == "not due"),
+        tuple(result for result in results if result.set_aside),
+        sum(result.timing.late for result in graded),
         tuple(map(_exercise, attempts.values())),
     )
 
 
 def _exercise(attempts: list[ExerciseResult]) -> ExerciseSummary:
-    short = [attempt for attempt in attempts if attempt.score < attempt.max_score - 1e-9]
+    short = [a for a in attempts if a.score < a.max_score - 1e-9 or a.kind != "passed"]
     partly = sum(attempt.score > 0 for attempt in short)
     # One mistake gives each student other numbers.
     alike: dict[str, list[str]] = {}

@@ -1,6 +1,7 @@
 """Reading and showing times. Every time that a person or a file gives us is read here."""
 
 import re
+import time as system_time
 import unicodedata
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from difflib import get_close_matches
@@ -103,6 +104,11 @@ def shown(time: datetime, zone: tzinfo | None) -> str:
         return f"{clock} {offset}"
     repeated = len(_moments(local.replace(tzinfo=None), zone)) > 1
     return f"{clock} {offset} {zone.key}" if repeated else f"{clock} {zone.key}"
+
+
+def now() -> datetime:
+    """The present moment, which decides whether a lesson is due."""
+    return datetime.fromtimestamp(system_time.time(), UTC)
 
 
 def in_utc(time: datetime) -> datetime:
