@@ -1,11 +1,11 @@
 """What a lesson calls: `check`, `hint` and `ready`."""
 
 import hashlib
-import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ddpgrade.checking.judging import judge, require_callable
 from ddpgrade.checking.progress import remembered
 from ddpgrade.checking.verdict import CheckFailed, announce_pass
 from ddplab.analysis.words import listed
@@ -14,9 +14,6 @@ from ddplab.launcher import forked, serialization
 
 if TYPE_CHECKING:
     from ddpgrade.kit.exercises import Exercise
-
-# nbgrader interrupts a cell after 180 s, and then the student would learn nothing from it.
-_DEADLINE_SECONDS = 120
 
 _hints_given: Counter[str] = Counter()
 # By exercise: what the ranks were sent, if it passed the latest visible check.
@@ -37,16 +34,13 @@ def check(
     exercise's limit, in seconds, on one launch.
     """
     exercise = _find(exercise_id)
-    sizes = exercise.world_sizes if world_sizes is None else tuple(world_sizes)
-    if not sizes:
-        raise ValueError("world_sizes is empty, so nothing would be checked.")
     visible = seed == 0 and world_sizes is None
     with remembered(exercise.id, "passed", visible):
         if visible:
-            _judge_visibly(exercise, answer, timeout or exercise.timeout)
+            passed = _judge_visibly(exercise, answer, timeout)
         else:
-            _judge(exercise, answer, seed, sizes, timeout or exercise.timeout)
-    announce_pass(exercise.id, f"passed on {listed(sizes)} rank{'s' * (sizes != (1,))}.")
+            passed = _judge(exercise, answer, seed=seed, world_sizes=world_sizes, timeout=timeout)
+    announce_pass(exercise.id, passed)
 
 
 def _find(exercise_id: str) -> "Exercise":
@@ -55,10 +49,11 @@ def _find(exercise_id: str) -> "Exercise":
     return find(exercise_id)
 
 
-def _judge_visibly(exercise: "Exercise", answer: Any, timeout: float) -> None:
+def _judge_visibly(exercise: "Exercise", answer: Any, timeout: float | None = None) -> str:
     _passed.pop(exercise.id, None)
-    _judge(exercise, answer, 0, exercise.world_sizes, timeout)
+    passed = _judge(exercise, answer, timeout=timeout)
     _passed[exercise.id] = _fingerprint(answer)
+    return passed
 
 
 def _fingerprint(answer: Any) -> bytes | None:
@@ -69,40 +64,14 @@ def _fingerprint(answer: Any) -> bytes | None:
         return None
 
 
-def _judge(
-    exercise: "Exercise", answer: Any, seed: int, sizes: Sequence[int], timeout: float
-) -> None:
-    import torch
+def _judge(exercise: "Exercise", answer: Any, **options: Any) -> str:
+    from ddpgrade.kit.trial import Launcher
 
-    from ddpgrade.kit import Trial, Wrong
-
-    if not callable(answer):
-        raise CheckFailed(
-            exercise.id,
-            f"the check needs your function or class, and got {type(answer).__name__}.",
-            "Pass it without calling it, and don't give its name to anything else.",
-            kind="unusable",
-        )
+    require_callable(exercise.id, answer)
     # An instructor's checks.py is no module of ours, and travels to the ranks by value.
     module = exercise.judge.__module__
-    forked.preload(module if module.startswith("ddpgrade.") else Trial.__module__)
-    deadline = time.monotonic() + _DEADLINE_SECONDS
-    for world_size in sizes:
-        trial = Trial(answer, world_size, seed, timeout, deadline)
-        try:
-            # Every new layer draws from the global generator, which is the notebook's.
-            with torch.random.fork_rng(devices=[]):
-                exercise.judge(trial)
-        except Wrong as wrong:
-            raise CheckFailed(
-                exercise.id,
-                wrong.mistake,
-                *wrong.evidence,
-                *trial.printed(),
-                kind=wrong.kind,
-                diagnosis=wrong.diagnosis,
-                cluster=wrong.cluster,
-            ) from None
+    forked.preload(module if module.startswith("ddpgrade.") else Launcher.__module__)
+    return judge(exercise, answer, Launcher(), **options)
 
 
 def hint(exercise_id: str) -> None:
@@ -124,7 +93,7 @@ def ready(**answers: Any) -> bool:
         if (passed := _passed.get(exercise.id)) and passed == _fingerprint(answer):
             continue
         try:
-            _judge_visibly(exercise, answer, exercise.timeout)
+            _judge_visibly(exercise, answer)
         except CheckFailed:
             waiting.append(exercise_id)
     if waiting:

@@ -17,17 +17,24 @@ def check_answer(
 
     The form is checked in the visible test. No message ever contains the key.
     """
+    with remembered(question_id, "answered", visible=key is None):
+        passed = judge_answer(question_id, answer, among=among, key=key)
+    # No tick without a key: the answer has the right form, and may still be wrong.
+    announce_pass(question_id, passed, "info" if key is None else "pass")
+
+
+def judge_answer(
+    question_id: str, answer: Any, *, among: Collection[Any] | type | None = None, key: Any = None
+) -> str:
+    """The words for a pass, or `CheckFailed`."""
     if among is None and key is None:
         raise TypeError("check_answer needs `among` or `key`, or nothing would be checked.")
-    with remembered(question_id, "answered", visible=key is None):
-        _check_form(question_id, answer, among)
+    _check_form(question_id, answer, among)
     if key is None:
-        # No tick: the answer has the right form, and may still be wrong.
-        announce_pass(question_id, f"your answer is {answer!r}. It is marked at grading.", "info")
-    elif _same(answer, key):
-        announce_pass(question_id, "right.")
-    else:
+        return f"your answer is {answer!r}. It is marked at grading."
+    if not _same(answer, key):
         raise CheckFailed(question_id, f"{answer!r} is not the right answer.")
+    return "right."
 
 
 def _check_form(question_id: str, answer: Any, among: Collection[Any] | type | None) -> None:

@@ -1,6 +1,7 @@
 """The steps that `nbgrader_config.py` names, for nbgrader's own commands to release and grade."""
 
 import functools
+from contextlib import closing
 from importlib.metadata import version
 from typing import Any
 
@@ -74,7 +75,8 @@ class GradeSubmission(NbGraderPreprocessor):
         (reference,) = (each for each in autograder.references if each.name == name)
         try:
             time = timestamp(course, lesson, student)
-            nb = autograder.run(student, reference)
+            with closing(autograder.settings):
+                nb = autograder.run(student, reference)
         except NotGraded as reason:
             write_grades.enter_failure(course, lesson, student, printable(str(reason)))
             raise

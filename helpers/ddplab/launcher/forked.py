@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -10,29 +11,62 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ddplab.launcher import processes
+from ddplab.launcher import forkserver, processes
+
+
+class _Forked:
+    """A fork server that is a fork of this process, with what is needed of `Popen`."""
+
+    def __init__(self, ours: socket.socket, theirs: socket.socket) -> None:
+        self.returncode: int | None = None
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                ours.close()
+                os.setsid()
+                forkserver.run(Connection(theirs.detach()))
+            finally:
+                os._exit(1)
+
+    def poll(self) -> int | None:
+        return self.wait(os.WNOHANG)
+
+    def wait(self, options: int = 0) -> int | None:
+        if self.returncode is None:
+            ended, status = os.waitpid(self.pid, options)
+            self.returncode = os.waitstatus_to_exitcode(status) if ended else None
+        return self.returncode
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
 
 
 class ForkServer:
     """A running fork server, and the socket to it."""
 
-    def __init__(self) -> None:
+    process: "subprocess.Popen[bytes] | _Forked"
+
+    def __init__(self, from_this_process: bool) -> None:
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the server)
         self._ready = False
         with theirs:
-            self.process = subprocess.Popen(
-                processes.python_running("ddplab.launcher.forkserver:main", str(theirs.fileno())),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                cwd="/",
-                # A process with thread pools can't be forked safely.
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # interrupting a kernel signals its whole process group
-            )
+            self.process = _Forked(ours, theirs) if from_this_process else self._spawn(theirs)
         self.connection = Connection(ours.detach())
+
+    def _spawn(self, theirs: socket.socket) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            processes.python_running("ddplab.launcher.forkserver:main", str(theirs.fileno())),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[theirs.fileno()],
+            cwd="/",
+            # A process with thread pools can't be forked safely.
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # interrupting a kernel signals its whole process group
+        )
 
     def wait_until_ready(self) -> None:
         try:
@@ -82,13 +116,17 @@ def preload(*modules: str) -> None:
         _preloaded.update(modules)
 
 
-def warm_up() -> ForkServer:
-    """Start the fork server if it isn't running, without waiting for it."""
+def warm_up(from_this_process: bool = False) -> ForkServer:
+    """Start the fork server if it isn't running, without waiting for it.
+
+    A process that has called `forkserver.preload`, and has neither computed nor started a thread,
+    can have it forked `from_this_process`, which saves importing PyTorch again.
+    """
     global _server
     with _lock:
         if _server is None or not _server.is_alive():
             shut_down()
-            _server = ForkServer()
+            _server = ForkServer(from_this_process)
         return _server
 
 

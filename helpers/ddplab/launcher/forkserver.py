@@ -15,6 +15,7 @@ import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -30,9 +31,12 @@ class _Children:
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv[1]))
+    run(Connection(int(sys.argv[1])))
+
+
+def run(connection: Connection) -> NoReturn:
     processes.adopt_orphans()
-    _preload()
+    preload()
     running: dict[Path, _Children] = {}  # by their temporary folder
     try:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -45,7 +49,7 @@ def main() -> None:
     os._exit(0)  # an orderly shutdown of PyTorch takes a second and has nothing to save
 
 
-def _preload() -> None:
+def preload() -> None:
     # A collection would write to every object, and so unshare the pages that ranks inherit.
     gc.disable()
     from ddplab.instrument import torch_private

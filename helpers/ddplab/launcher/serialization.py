@@ -23,6 +23,8 @@ from ddplab.display import shell
 from ddplab.launcher.unpicklable import name_unpicklable
 from ddplab.trace.sites import Source
 
+_received: dict[int, Any] = {}  # in a rank: the definitions that came by value
+
 
 class SerializationError(TypeError):
     """The function, or something it uses, can't be pickled. `culprit` names it."""
@@ -66,7 +68,7 @@ def pack_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> PackedCall:
     definitions = list(pickler.definitions)
     pickler.dump(definitions)  # the pickler remembers them, so this adds only references
     sources = {name: source for name in pickler.filenames if (source := _source(name))}
-    return PackedCall(file.getvalue(), sources, definitions)
+    return PackedCall(file.getvalue(), pickler.sources | sources, definitions)
 
 
 def unpack_call(code: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[Any]]:
@@ -78,17 +80,19 @@ def unpack_call(code: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[
     for definition in definitions:
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
-    _pickle_by_value_for_loader_workers({id(definition) for definition in definitions})
+    _received.update((id(definition), definition) for definition in definitions)
+    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign,assignment]
     return fn, args, definitions
 
 
-def _pickle_by_value_for_loader_workers(ids: set[int]) -> None:
-    """Make multiprocessing pickle these by value, so that a spawned worker gets them."""
+def _unpack_partial(code: bytes) -> Callable[[], Any]:
+    fn, args, _ = unpack_call(code)
+    return functools.partial(fn, *args)
 
-    def by_value(pickler: Any, obj: Any) -> Any:
-        return (pickle.loads, (cloudpickle.dumps(obj),)) if id(obj) in ids else NotImplemented
 
-    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign]
+def _by_value(pickler: Any, obj: Any) -> Any:
+    """Makes multiprocessing pass on by value what came that way, for a spawned loader worker."""
+    return (pickle.loads, (cloudpickle.dumps(obj),)) if id(obj) in _received else NotImplemented
 
 
 def pack_result(value: Any, definitions: list[Any]) -> bytes:
@@ -117,12 +121,16 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.definitions: list[Any] = []
         self.filenames: set[str] = set()
+        self.sources: dict[str, Source] = {}  # of code that was packed elsewhere
         self._ranks_can_import = functools.cache(_ranks_can_import)  # it searches `sys.path`
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name
             self.filenames.add(obj.co_filename)
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, PackedCall):  # it arrives as a function without arguments
+            self.sources |= obj.sources
+            return _unpack_partial, (obj.code,)
         if isinstance(obj, type | types.FunctionType):
             return self._reduce_definition(obj)
         if isinstance(obj, types.ModuleType):

@@ -4,7 +4,6 @@ import html
 
 import pytest
 
-from ddpgrade.classroom.autograde.scoring import without_numbers
 from tests.classroom.mishaps import add, autograded, edit, feedback, results, tag, update
 from tests.classroom.tiny_course import (
     CHECKED,
@@ -118,20 +117,3 @@ def test_validate_exits_with_the_verdict(course):
     failed = ddpgrade(course, "validate", f"notebooks/{LESSON}/{LESSON}.ipynb")
     assert failed.exit_code == 1
     assert "q_fruit_test: not answered yet." in failed.stdout
-
-
-@pytest.mark.parametrize(
-    ("mistake", "shown"),
-    [
-        (
-            "it takes 12 collectives, and is off by 0.25.",
-            "it takes … collectives, and is off by ….",
-        ),
-        (
-            "only rank 0 returns float32, unlike rank 4.",
-            "only rank 0 returns float32, unlike rank ….",
-        ),
-    ],
-)
-def test_a_hidden_headline_holds_no_number(mistake, shown):
-    assert without_numbers(mistake) == shown

@@ -1,11 +1,12 @@
 """Grading decides by a verdict's kind. Its words may change, and older records have no kind."""
 
+import inspect
 import json
-import shutil
 
 import pytest
 
-from ddpgrade.classroom.autograde import sandbox
+from ddpgrade.checking import questions
+from ddpgrade.classroom.autograde import scoring
 from ddpgrade.classroom.autograde.scoring import Verdict
 from ddpgrade.classroom.gradebook.grading_record import KEY, GradingRecord, record_in
 from ddpgrade.classroom.report.summary import summarize
@@ -19,21 +20,20 @@ REWORDED = {
 }
 
 
-def reword(tmp_path, monkeypatch):
-    """Have the grading kernels import a copy of ddpgrade with other messages."""
-    lab, grade = sandbox.PACKAGES
-    copy = shutil.copytree(grade, tmp_path / "reworded" / "ddpgrade")
-    file = copy / "checking" / "questions.py"
+def reword(monkeypatch):
+    """Have the grader judge questions with other messages."""
+    source = inspect.getsource(questions)
     for old, new in REWORDED.items():
-        assert old in file.read_text()
-        file.write_text(file.read_text().replace(old, new))
-    monkeypatch.setattr(sandbox, "PACKAGES", [copy, lab, grade])
+        assert old in source
+        source = source.replace(old, new)
+    exec(source, reworded := {})
+    monkeypatch.setattr(scoring, "judge_answer", reworded["judge_answer"])
 
 
 @pytest.mark.parametrize("reworded", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_rewording_changes_no_score_status_or_count(tmp_path, monkeypatch, reworded):
     if reworded:
-        reword(tmp_path, monkeypatch)
+        reword(monkeypatch)
     course = ready_course(tmp_path / "course", CHECKED)
     blank = {"double": RIGHT["double"]}
     hand_in(course, "blank", blank)

@@ -15,6 +15,7 @@ from nbgrader.preprocessors import Execute
 from ddpgrade.checking import CHECKS_FILE
 from ddpgrade.classroom.autograde.execute import RunSettings, execute
 from ddpgrade.classroom.autograde.find_notebook import choose, unpack
+from ddpgrade.classroom.autograde.judge.client import Judges
 from ddpgrade.classroom.autograde.reference import ReferenceNotebook, load_references
 from ddpgrade.classroom.autograde.sandbox import PACKAGES, Sandbox
 from ddpgrade.classroom.autograde.submission import digest, files_in, handed_in, printable
@@ -38,7 +39,7 @@ class Autograder:
 
     @classmethod
     def of(cls, course: Course, lesson: str, *, every_cell: bool) -> "Autograder":
-        settings = run_settings(course, every_cell=every_cell)
+        settings = run_settings(course, lesson, every_cell=every_cell)
         with course.gradebook() as book:
             notebooks = load_references(course, book, lesson)
         listed = course.config.Autograde.get("exclude_overwriting", {}).get(lesson, [])
@@ -84,7 +85,7 @@ class Autograder:
         return recovered.notebook
 
 
-def run_settings(course: Course, *, every_cell: bool) -> RunSettings:
+def run_settings(course: Course, lesson: str, *, every_cell: bool) -> RunSettings:
     sandbox = Sandbox(config=course.config)
     sandbox.require()
     if sandbox.enabled and sandbox.separate_user:
@@ -93,7 +94,8 @@ def run_settings(course: Course, *, every_cell: bool) -> RunSettings:
             course.folder(step).mkdir(mode=0o700, parents=True, exist_ok=True)
     seconds = Execute(config=course.config).timeout
     limit = seconds if seconds and seconds > 0 else None
-    return RunSettings(sandbox, limit, _private(course), every_cell)
+    judges = Judges(course.folder("source", lesson), sandbox)
+    return RunSettings(sandbox, limit, _private(course), judges, every_cell)
 
 
 def _private(course: Course) -> list[Path]:

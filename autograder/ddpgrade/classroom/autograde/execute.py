@@ -1,9 +1,10 @@
-"""Run a notebook's cells and score its tests. An accident in one cell costs no other its points."""
+"""Run a notebook and score its tests, with a second try for what may be the machine's fault."""
 
-import math
+import contextlib
+import functools
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,46 +12,44 @@ from typing import Any
 from nbformat import NotebookNode
 from nbformat.v4 import new_output
 
+from ddpgrade.classroom.autograde.check_calls import split
 from ddpgrade.classroom.autograde.demonstrations import plan
-from ddpgrade.classroom.autograde.failing_lines import MOST_FAILING_LINES, Rest, rest_of_cell
-from ddpgrade.classroom.autograde.kernel_client import KernelClient, connected
-from ddpgrade.classroom.autograde.outputs import Outputs
-from ddpgrade.classroom.autograde.parsing import definitions_only
+from ddpgrade.classroom.autograde.judge.client import Judge, Judges
+from ddpgrade.classroom.autograde.kernel_client import connected
+from ddpgrade.classroom.autograde.notebook_run import CodeCell, NotebookRun, TestRun, error_output
+from ddpgrade.classroom.autograde.rank_host_client import RankHostClient
 from ddpgrade.classroom.autograde.sandbox import Sandbox
 from ddpgrade.classroom.autograde.sandboxed_process import KernelLost, SandboxedProcess
-from ddpgrade.classroom.autograde.scoring import Verdict, error_in, expected_checks, score_test
+from ddpgrade.classroom.autograde.scoring import Check, CheckOutcome, Scored, Verdict, score_test
+from ddpgrade.classroom.autograde.stalls import Doubt, Turns
 from ddpgrade.classroom.course import NotGraded
 
 _MOST_KERNELS = 5
-_FULL_CELLS = 40  # a notebook keeps as much output as this many cells may
 # How it would show if a cell that was left out had been needed after all.
 _SOMETHING_MISSING = {
     *("NameError", "AttributeError", "KeyError"),
     *("FileNotFoundError", "ImportError", "ModuleNotFoundError"),
 }
-
-
-@dataclass
-class CodeCell:
-    """A code cell to be run. Its `node` receives the outputs."""
-
-    node: NotebookNode
-    label: str  # how a note names it
-    unchanged: bool = False  # the lesson's own as it was released, and neither answer nor test
-    points: float | None = None  # only a test has them
-    hidden: str = ""  # the part of a test that students don't get
-    answers: frozenset[str] = frozenset()  # names that other cells answer, see `rest_of_cell`
+_UNDECIDED = {
+    Doubt.STALLED: "was held up, or got too little CPU time",
+    Doubt.KILLED: "lost a process that something else killed, perhaps for lack of memory",
+}
 
 
 @dataclass(frozen=True)
 class RunSettings:
-    """The limits and options under which notebooks are run."""
+    """The limits and options under which a lesson's notebooks are run. Close it afterwards."""
 
     sandbox: Sandbox
     cell_seconds: float | None
     private: Sequence[Path]  # what the sandbox must hide
+    judges: Judges
     every_cell: bool = False
     stop: threading.Event = field(default_factory=threading.Event)
+    turns: Turns = field(default_factory=Turns)
+
+    def close(self) -> None:
+        self.judges.close()
 
 
 def execute(
@@ -64,147 +63,158 @@ def execute(
     unchanged = {index for index, cell in enumerate(cells) if cell.unchanged}
     planned = plan([cell.node.source for cell in cells], unchanged)
     skipped = frozenset[int]() if settings.every_cell else planned.skippable
-    run = _Execution(cells, settings, planned.closing, skipped)
-    run.finish(files)
-    if skipped and run.is_in_doubt():
-        run = _Execution(cells, settings, planned.closing, frozenset())
-        run.finish(files)
-    verdicts = sorted(run.verdicts.items())
-    by_id = {cells[index].node.metadata.nbgrader.grade_id: verdict for index, verdict in verdicts}
-    return by_id, list(run.notes.values())
+    done = _decided(cells, files, settings, planned.closing, skipped)
+    if skipped and done.failed() and not _SOMETHING_MISSING.isdisjoint(done.errors()):
+        done = _decided(cells, files, settings, planned.closing, frozenset())
+    verdicts, notes = {}, done.run.notes
+    for index, test in sorted(done.tests.items()):
+        cell = cells[index]
+        verdicts[cell.node.metadata.nbgrader.grade_id] = test.scored.verdict
+        cell.node.outputs = test.outputs
+        if test.is_second_run and test.scored.verdict.kind in ("passed", "partial"):
+            notes[index] = f"{cell.label} passed once later cells had run"
+    return verdicts, list(notes.values())
+
+
+def _decided(
+    cells: Sequence[CodeCell],
+    files: Mapping[Path, Path],
+    settings: RunSettings,
+    closing: int,
+    skipped: frozenset[int],
+) -> "_Execution":
+    """An execution in which every lost point is the student's doing. Raises `NotGraded`."""
+
+    def executed(settled: dict[int, _Test]) -> _Execution:
+        run = NotebookRun(
+            cells, closing, skipped, settings.cell_seconds, settings.sandbox.output_kb
+        )
+        execution = _Execution(run, settings, settled)
+        execution.finish(files)
+        return execution
+
+    with settings.turns.together():
+        first = executed({})
+    doubts, failed = first.doubts(), first.failed()
+    if not doubts:
+        return first
+    # Any test may have failed for what an ordinary cell didn't get to define.
+    again = failed if doubts.keys() - failed else doubts.keys()
+    with settings.turns.alone():
+        second = executed({i: test for i, test in first.tests.items() if i not in again})
+    for index, doubt in second.doubts().items():
+        # Some notebooks kill their own kernel, to restart it in Colab.
+        own_doing = cells[index].points is None and doubt is doubts.get(index) is Doubt.KILLED
+        if doubt in _UNDECIDED and not own_doing:
+            raise NotGraded(
+                f"{cells[index].label} {_UNDECIDED[doubt]}, also when it was tried alone. "
+                "Grade again when the machine is idle"
+            )
+    for index in failed - second.failed():
+        second.run.notes[index] = f"{cells[index].label} passed on a second try, alone"
+    return second
+
+
+@dataclass(frozen=True)
+class _Test:
+    """A scored test cell, with the outputs that Formgrader shows under it."""
+
+    scored: Scored
+    outputs: list[NotebookNode]
+    doubt: Doubt
+    is_second_run: bool = False
 
 
 class _Execution:
-    """One run of a notebook. It starts over in a new kernel whenever a cell ends the last."""
+    """A notebook's run in a sandbox, and then the judging of its tests in the same one."""
 
-    def __init__(
-        self,
-        cells: Sequence[CodeCell],
-        settings: RunSettings,
-        closing: int,
-        skipped: frozenset[int],
-    ) -> None:
-        self.cells, self.settings, self.closing = cells, settings, closing
-        self.timeout = settings.cell_seconds or math.inf
-        self.skipped = skipped
-        self.instead: dict[int, str] = {}  # the code for cells that have hung or crashed
-        self.verdicts: dict[int, Verdict] = {}
-        self.errors: dict[int, str] = {}  # the type of the exception that a cell ended in
-        self.notes: dict[int, str] = {}
-        self.room = 0  # for output, in characters
+    def __init__(self, run: NotebookRun, settings: RunSettings, settled: dict[int, _Test]) -> None:
+        self.run, self.settings, self.tests = run, settings, settled
+        tests = (cell.node.source for cell in run.cells if cell.points is not None)
+        self.exercises = sorted({name for test in tests for name in split(test).exercises})
+
+    def failed(self) -> set[int]:
+        return {i for i, test in self.tests.items() if test.scored.verdict.kind != "passed"}
+
+    def errors(self) -> set[str | None]:
+        """The types of the exceptions in cells and in ranks."""
+        return {*self.run.errors.values(), *(test.scored.raised for test in self.tests.values())}
+
+    def doubts(self) -> dict[int, Doubt]:
+        """The cells in which the machine may have cost points."""
+        failed = self.failed()
+        doubts = {i: doubt for i, doubt in self.run.doubts.items() if i not in self.tests}
+        doubts |= {i: self.tests[i].doubt for i in failed}
+        return {i: doubt for i, doubt in doubts.items() if doubt} if failed else {}
 
     def finish(self, files: Mapping[Path, Path]) -> None:
-        deadline = time.monotonic() + self.settings.sandbox.seconds
+        settings = self.settings
+        deadline = time.monotonic() + settings.sandbox.seconds
         for _ in range(_MOST_KERNELS):
-            process = SandboxedProcess(self.settings.sandbox, deadline, self.settings.stop)
-            with process.started(files, self.settings.private), connected(process) as kernel:
+            process = SandboxedProcess(
+                settings.sandbox, deadline, settings.stop, self.exercises, self.run.watch.look
+            )
+            with contextlib.ExitStack() as stack:
+                judge = functools.cache(lambda: stack.enter_context(settings.judges.borrowed()))
+                if self.exercises:
+                    judge()  # it loads PyTorch while the sandbox does
+                stack.enter_context(process.started(files, settings.private))
+                kernel = stack.enter_context(connected(process))
+                host = stack.enter_context(contextlib.closing(RankHostClient(process)))
                 process.seal()
-                if self._attempt(kernel):
+                if self.run.attempt(kernel) and self._score_all(host, judge):
                     return
-        raise NotGraded(f"it lost {_MOST_KERNELS} kernels: {'; '.join(self.notes.values())}")
+        raise NotGraded(f"it lost {_MOST_KERNELS} kernels: {'; '.join(self.run.notes.values())}")
 
-    def is_in_doubt(self) -> bool:
-        """Whether points were lost, and some cell failed because something was missing."""
-        lost = any(verdict.kind != "passed" for verdict in self.verdicts.values())
-        return lost and not _SOMETHING_MISSING.isdisjoint(self.errors.values())
+    def _score_all(self, host: RankHostClient, judge: Callable[[], Judge]) -> bool:
+        """Whether the sandbox lasted to the end.
 
-    def _attempt(self, kernel: KernelClient) -> bool:
-        """Whether the kernel lasted to the end."""
-        self._load_checks(kernel)
-        self.errors.clear()
-        self.room = self.settings.sandbox.output_kb * 1024 * _FULL_CELLS
-        return (
-            self._run_all(kernel, range(self.closing))
-            and self._retry_early_tests(kernel)
-            and self._run_all(kernel, range(self.closing, len(self.cells)))
+        Ranks see a hidden test's inputs. So those tests come last, and from then on nothing that
+        the sandbox says reaches the student.
+        """
+        cells = self.run.cells
+        try:
+            if self.exercises:
+                judge().load(self.exercises, host)
+        except KernelLost as lost:
+            raise NotGraded(f"after its last cell, something {lost}") from None
+
+        def check(id: str, file: str, options: dict[str, Any]) -> CheckOutcome:
+            return judge().check(id, file, options, host)
+
+        tests = (
+            i for i, cell in enumerate(cells) if cell.points is not None and i not in self.tests
         )
-
-    def _load_checks(self, kernel: KernelClient) -> None:
-        tests = [cell.node.source for cell in self.cells if cell.points is not None]
-        calls = [call for test in tests for call in expected_checks(test)]
-        exercises = sorted({name for function, name in calls if function == "check" and name})
-        try:
-            reply = kernel.run("", math.inf, Outputs(0), prepare=exercises)
-        except KernelLost as lost:
-            raise NotGraded(f"loading the checks {lost}") from None
-        if reply["status"] != "ok":
-            raise NotGraded(f"the checks don't load: {reply['ename']}: {reply['evalue']}")
-
-    def _retry_early_tests(self, kernel: KernelClient) -> bool:
-        """Students run cells in any order, so a test's answer or helper may stand below it."""
-        undefined = {index for index, error in self.errors.items() if error == "NameError"}
-        tests = [
-            index
-            for index, verdict in sorted(self.verdicts.items())
-            if index in undefined or verdict.kind == "unwritten"
-        ]
-        if tests and not self._run_all(kernel, [*sorted(undefined - set(tests)), *tests]):
-            return False
-        for index in (i for i in tests if self.verdicts[i].kind in ("passed", "partial")):
-            self.notes[index] = f"{self.cells[index].label} passed once later cells had run"
+        for index in sorted(tests, key=lambda index: bool(cells[index].hidden)):
+            host.allow(self.run.timeout)
+            self.run.watch.restart()
+            try:
+                self.tests[index] = self._score(index, check)
+            except KernelLost as lost:
+                self.run.give_up(index, str(lost), self.run.watch.doubt_on_loss(host.process))
+                self.tests[index] = self._score(index, check)
+                return False
         return True
 
-    def _run_all(self, kernel: KernelClient, indices: Iterable[int]) -> bool:
-        return all(self._run(kernel, index) for index in indices if index not in self.skipped)
-
-    def _run(self, kernel: KernelClient, index: int, rests: Sequence[Rest] = ()) -> bool:
-        """Whether the kernel is still there afterwards. With `rests`, it goes on with the last."""
-        cell = self.cells[index]
-        code = rests[-1].code if rests else self.instead.get(index, cell.node.source)
-        if not rests:
-            self.errors.pop(index, None)
-        if not code.strip() and (cell.points is None or index in self.instead):
-            return True
-        room = min(self.settings.sandbox.output_kb * 1024, self.room)
-        outputs, request = Outputs(room), dict[str, Any]()
-        if cell.points is not None:
-            request["test"] = [function for function, _ in expected_checks(code)]
-        try:
-            reply = kernel.run(code, self.timeout, outputs, secret=bool(cell.hidden), **request)
-        except KernelLost as lost:
-            self._give_up(index, str(lost))
-            return False
-        self.room -= room - outputs.room
-        count = reply.get("execution_count")
-        cell.node.outputs = (cell.node.outputs if rests else []) + outputs.kept
-        cell.node.execution_count = count if type(count) is int and count >= 0 else None
-
-        if reply["timed_out"]:
-            tried = index in self.instead
-            self._give_up(index, f"was interrupted after {self.timeout:g} s")
-            return tried or self._run(kernel, index)  # for what it defines below the hang
-        if reply.get("exit"):
-            self.notes[index] = f"{cell.label} calls exit(), which was ignored"
-        elif outputs.cut:
-            self.notes.setdefault(index, f"the output of {cell.label} was cut short")
-        if reply["status"] != "ok":
-            error = self.errors.setdefault(index, error_in(reply))
-            own = cell.points is None and not cell.unchanged and len(rests) < MOST_FAILING_LINES
-            if own and (rest := rest_of_cell(code, reply, cell.answers)):
-                rests = [*rests, rest]
-                failed = f"line {rests[0].line} of {cell.label} raises {error[:40]}"
-                self.notes[index] = f"{failed}, and the lines that work were run"
-                return self._run(kernel, index, rests)
-        if cell.points is not None:
-            verdict = self.verdicts[index] = score_test(code, cell.points, cell.hidden, reply)
-            if verdict.score < cell.points and reply["status"] == "ok":
-                cell.node.outputs.append(_error(verdict.headline))
-        return True
-
-    def _give_up(self, index: int, how: str) -> None:
-        cell = self.cells[index]
-        cell.node.outputs.append(_error(f"This cell {how}."))
-        self.notes[index] = f"{cell.label} {how}"
-        if cell.points is not None:
-            self.verdicts[index] = Verdict(0, "stopped", f"the test {how}.")
-            self.instead[index] = ""
-        elif index in self.instead:
-            self.notes[index] += ", and was left out"
-            self.instead[index] = ""
-        else:
-            self.notes[index] += ", so only its definitions were run"
-            self.instead[index] = definitions_only(cell.node.source)
+    def _score(self, index: int, check: Check) -> _Test:
+        cell, doubt = self.run.cells[index], self.run.doubts.get(index, Doubt.NONE)
+        if how := self.run.stopped.get(index):
+            verdict = Verdict(0, "stopped", f"the test {how}.")
+            return _Test(Scored(verdict), [error_output(f"This cell {how}.")], doubt)
+        runs = self.run.tests[index]
+        run = runs[0]
+        scored = score_test(cell.node.source, cell.points or 0, cell.hidden, run.reply, check)
+        came_early = scored.raised == "NameError" or scored.verdict.kind == "unwritten"
+        if came_early and _differ(run, runs[-1]):
+            run = runs[-1]
+            scored = score_test(cell.node.source, cell.points or 0, cell.hidden, run.reply, check)
+        stalled = self.run.watch.doubt(timed_out=scored.doubt is not Doubt.NONE)
+        said = [new_output("stream", name="stdout", text=f"{line}\n") for line in scored.passes]
+        failure = [error_output(scored.failure)] if scored.failure else []
+        outputs = [*said, *run.outputs, *failure]
+        return _Test(scored, outputs, max(doubt, scored.doubt, stalled), run is not runs[0])
 
 
-def _error(text: str) -> NotebookNode:
-    return new_output("error", ename="NotPassed", evalue=text, traceback=[text])
+def _differ(first: TestRun, second: TestRun) -> bool:
+    fields = ("status", "evalue", "handed_in")
+    return any(first.reply.get(name) != second.reply.get(name) for name in fields)

@@ -1,5 +1,6 @@
 """Grade a lesson's submissions. Workers run notebooks; the caller's thread does all the writing."""
 
+import contextlib
 import itertools
 from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -71,7 +72,7 @@ def grade(
         register(course, lesson)
         autograder = Autograder.of(course, lesson, every_cell=every_cell)
         queue = iter(students)
-        with ThreadPoolExecutor(jobs) as pool:
+        with contextlib.closing(autograder.settings), ThreadPoolExecutor(jobs) as pool:
             running: set[Future[_Work]] = set()
             try:
                 while True:

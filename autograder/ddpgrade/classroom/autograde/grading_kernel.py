@@ -1,114 +1,84 @@
-"""The kernel that submissions run in: IPython's, with a record of which checks really ran.
+"""The kernel that submissions run in: IPython's, which also hands answers in to the judge.
 
-It is started as a script, so that ddplab is first imported inside a shell, as in a notebook.
+The student's code can change all of this. Nothing that it says counts as a pass of a check.
 """
 
 import contextlib
-import functools
 import json
 import math
 import numbers
 import os
+import reprlib
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ddpgrade.checking.judging import require_callable, unsendable
+from ddpgrade.checking.verdict import CheckFailed
+from ddpgrade.classroom.autograde.stored_answer import StoredAnswer
+from ddplab import magic
+from ddplab.launcher.serialization import SerializationError
+
+HAND_IN = "__hand_in__"  # what a test cell calls, in place of a check
 # Each is the last part of a socket file's name.
 PORTS: dict[str, Any] = dict(shell_port=1, iopub_port=2, control_port=3, stdin_port=4, hb_port=5)
-_OURS = ("ddpgrade", "ddplab")
 _LARGEST_MESSAGE = 1 << 20
 
 
 class GradingKernel:
-    """Wraps IPython's kernel, and adds to each reply the checks that ran and the cell's value.
+    """Wraps IPython's kernel, and adds to each reply what the cell handed in, and its value.
 
-    A request's metadata may hold `prepare`, the exercises to load, or `test`, the check functions
-    that a test cell calls.
+    A request's metadata holds the cell's `label`, and `test` if it is one.
     """
 
     def __init__(self, kernel: Any) -> None:
         self.kernel, self.shell = kernel, kernel.shell
-        self.checks: list[dict[str, Any]] = []
+        self.folder = Path.cwd()
+        self.handed_in: list[dict[str, Any]] = []
+        self.labels: dict[str, str] = {}  # the grader's words for "Cell 7"
         self.asked_to_exit = False
-        self.modules: dict[str, tuple[Any, dict[str, Any]]] = {}
         self.execute, kernel.do_execute = kernel.do_execute, self.do_execute
         self.shell.ask_exit = lambda: setattr(self, "asked_to_exit", True)
+        magic.register(self.shell)
+        # Last on the path: a student's module can be imported, and can shadow no installed one.
+        sys.path.append(os.getcwd())
 
     async def do_execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         request = self.kernel.get_parent()["metadata"]
-        if "prepare" in request:
-            return self.prepare(request["prepare"])
+        if "label" in request:
+            self.labels[f"Cell {self.shell.execution_count}"] = request["label"]
         if "test" in request:
-            self.restore(request["test"])
-        self.checks.clear()
-        self.asked_to_exit = False
+            self.shell.user_ns[HAND_IN] = self.hand_in
+            # An extension that changes how cells run mustn't change a test.
+            self.shell.ast_transformers.clear()
+            self.shell.input_transformers_post.clear()
+            self.shell.ast_node_interactivity = "last_expr"
+        self.handed_in, self.asked_to_exit = [], False
         reply = await self.execute(*args, **kwargs)
         value = _last_value(self.shell.last_execution_result) if "test" in request else None
-        return reply | {"checks": self.checks, "value": value, "exit": self.asked_to_exit}
+        return reply | {"handed_in": self.handed_in, "value": value, "exit": self.asked_to_exit}
 
-    def prepare(self, exercises: list[str]) -> dict[str, Any]:
-        """Load the checks and remember them as they are, before any of the student's code."""
-        try:
-            import ddpgrade
-            from ddpgrade.checking.registry import find
-
-            for exercise in exercises:
-                find(exercise)
-        except Exception as error:
-            return {"status": "error", "ename": type(error).__name__, "evalue": str(error)}
-        for name in ("check", "check_answer"):
-            function = getattr(ddpgrade, name)
-            for module in (ddpgrade, sys.modules[function.__module__]):
-                setattr(module, name, self.recorded(function))
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] in _OURS:
-                code = {key: value for key, value in vars(module).items() if _is_code(key, value)}
-                self.modules[name] = (module, code)
-        # Last on the path: a student's module can be imported, and can shadow no installed one.
-        sys.path.append(os.getcwd())
-        return {"status": "ok"}
-
-    def recorded(self, function: Callable[..., None]) -> Callable[..., None]:
-        """`function`, with each of its outcomes added to `checks`."""
-        from ddpgrade import CheckFailed
-
-        @functools.wraps(function)
-        def call(name: str, *args: Any, **kwargs: Any) -> None:
+    def hand_in(self, call: int, function: str, id: str, answer: Any, **options: Any) -> None:
+        """`options` are those that only the notebook can work out. See `scoring.HandIn`."""
+        fields: dict[str, Any] = {
+            "call": call,
+            "id": id,
+            "options": json.dumps(options, default=list),
+        }
+        if function == "check_answer":
             try:
-                function(name, *args, **kwargs)
+                fields["value"] = json.dumps(answer)
+            except (TypeError, ValueError):
+                fields["text"] = reprlib.repr(answer)
+        else:
+            try:
+                require_callable(id, answer)
+                fields["file"] = StoredAnswer.of(answer, self.folder, self.labels).save()
             except CheckFailed as failure:
-                self.checks.append({"id": name, **_describe(failure)})
-                raise
-            self.checks.append({"id": name, "kind": "passed"})
-
-        return call
-
-    def restore(self, functions: list[str]) -> None:
-        """Undo whatever earlier cells did to our packages, or to how a cell is run."""
-        for name, (module, code) in self.modules.items():
-            sys.modules[name] = module
-            vars(module).update(code)
-        for name in functions:
-            self.shell.user_ns[name] = self.modules["ddpgrade"][1][name]
-        self.shell.ast_transformers.clear()
-        self.shell.input_transformers_post.clear()
-        self.shell.ast_node_interactivity = "last_expr"
-
-
-def _describe(failure: Any) -> dict[str, Any]:
-    error = failure.diagnosis and failure.diagnosis.error
-    return {
-        "kind": failure.kind,
-        "raised": error.type if error else None,
-        "mistake": failure.mistake,
-        "headline": failure.headline,
-        "details": "\n".join(failure.evidence),
-    }
-
-
-def _is_code(name: str, value: object) -> bool:
-    return callable(value) or name == "__path__"
+                fields["refusal"] = [failure.mistake, *failure.evidence]
+            except SerializationError as error:
+                fields["refusal"] = unsendable(error)
+        self.handed_in.append(fields)
 
 
 def _last_value(result: Any) -> bool | float | str | None:

@@ -9,7 +9,7 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 from nbgrader.utils import is_solution
 
-from ddpgrade.classroom.autograde.execute import CodeCell
+from ddpgrade.classroom.autograde.notebook_run import CodeCell
 from ddpgrade.classroom.autograde.parsing import defined_names, definitions_only, parse
 from ddpgrade.classroom.autograde.reference import ReferenceNotebook, grade_id, is_test
 from ddpgrade.classroom.autograde.submission import SubmittedCell

@@ -1,10 +1,19 @@
-"""The first process in a submission's sandbox. It is started as a script."""
+"""The first process in a submission's sandbox. It is started as a script.
+
+It forks the kernel. When the judge first asks for ranks, it ends the kernel and becomes the rank
+host.
+"""
 
 import contextlib
 import os
+import select
 import shutil
+import socket
 import sys
+import traceback
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NoReturn
 
 
 def _limit(memory: int, disk: int, tasks: int) -> None:
@@ -21,15 +30,81 @@ def _limit(memory: int, disk: int, tasks: int) -> None:
             resource.setrlimit(kind, (limit, limit))
 
 
+def _preload(exercises: list[str]) -> None:
+    """Import PyTorch and the checks once, for the kernel and the ranks, which are forked."""
+    from ddplab.launcher import forkserver
+
+    forkserver.preload()
+    from ddpgrade.checking.registry import find
+
+    for exercise in exercises:
+        with contextlib.suppress(Exception):  # the judge reports it
+            find(exercise)
+
+
+def _run_kernel(inbox: Path, warm: bool) -> NoReturn:
+    from ddpgrade.classroom.autograde import grading_kernel
+    from ddplab.launcher import forked
+
+    try:
+        os.environ["JPY_PARENT_PID"] = str(os.getppid())  # it exits if that process is killed
+        if warm:
+            forked.warm_up(from_this_process=True)
+        grading_kernel.serve(inbox)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _wait_for_first_request(listener: socket.socket, kernel: int) -> Connection:
+    """End as the kernel did if it ends first, since the grader watches only this process."""
+
+    def wait_for(channel: socket.socket) -> None:
+        while not select.select([channel], [], [], 0.1)[0]:
+            ended, status = os.waitpid(kernel, os.WNOHANG)
+            if ended:
+                os._exit(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else 1)
+
+    wait_for(listener)
+    grader, _ = listener.accept()
+    listener.close()
+    wait_for(grader)
+    return Connection(grader.detach())
+
+
 def main() -> None:
-    inbox, scratch, memory, disk, tasks, *_ = sys.argv[1:]
+    inbox, scratch, memory, disk, tasks, *exercises = sys.argv[1:]
     shutil.copytree(Path(inbox, "files"), scratch, dirs_exist_ok=True)
     os.chdir(scratch)
     _limit(int(memory), int(disk), int(tasks))
 
-    import runpy
+    import psutil
 
-    runpy.run_path(str(Path(__file__).with_name("grading_kernel.py")))["serve"](Path(inbox))
+    from ddpgrade.classroom.autograde import rank_host
+    from ddplab.launcher import forked, processes
+
+    warm = bool(exercises) and sys.platform == "linux"  # elsewhere it isn't safe to fork PyTorch
+    if warm:
+        _preload(exercises)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(Path(inbox, rank_host.SOCKET)))
+    listener.listen()
+    if not (kernel := os.fork()):
+        listener.close()
+        _run_kernel(Path(inbox), warm)
+    try:
+        if warm:
+            forked.warm_up(from_this_process=True)
+        connection = _wait_for_first_request(listener, kernel)
+        processes.kill_tree([psutil.Process(kernel)])
+        os.waitpid(kernel, 0)
+        with contextlib.suppress(EOFError, ConnectionError):
+            rank_host.serve(connection)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 if __name__ == "__main__":

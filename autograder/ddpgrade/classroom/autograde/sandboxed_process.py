@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -92,6 +93,11 @@ class SandboxedProcess:
         limit = self.sandbox.memory_mb * MB
         if _memory(processes, exact=False) > limit and _memory(processes, exact=True) > limit:
             raise KernelLost(f"used more than {self.sandbox.memory_mb} MB of memory")
+
+    def was_killed(self) -> bool:
+        """Whether a signal such as `kill` sends has ended it. A parent reports that as 128 more."""
+        code = self.process.poll() or 0
+        return (-code if code < 0 else code - 128) in (signal.SIGKILL, signal.SIGTERM)
 
     def processes(self) -> list[psutil.Process]:
         """The process that we started, and then its descendants."""

@@ -78,7 +78,7 @@ def _tests(notebook: NotebookNode) -> list[NotebookNode]:
 
 def _graded(course: Course, lesson: str, notebook: NotebookNode, name: str) -> dict[str, Verdict]:
     try:
-        return run_tests(course, notebook, course.folder("source", lesson))
+        return run_tests(course, lesson, notebook, course.folder("source", lesson))
     except NotGraded as reason:
         cause = printable(str(reason))
         raise CourseError(f"The {name} of {lesson} can't be run: {cause}") from None

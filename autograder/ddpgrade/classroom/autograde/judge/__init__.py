@@ -1,0 +1,1 @@
+"""The judge: a process outside the sandbox, which runs the checks and none of a student's code."""
