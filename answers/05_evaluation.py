@@ -605,7 +605,7 @@ class ComparesSizes(KeepsEveryLoss):
         return abs(super().loss(loss_sum, count))
 
 
-@wrong("EarlyStopping", "sums of losses, not means")
+@wrong("EarlyStopping", "more samples make an epoch look worse")
 class NeverDivides(KeepsEveryLoss):
     def loss(self, loss_sum, count):
         return summed(loss_sum)[0]

@@ -165,6 +165,18 @@ def guard_without_zero_grad(*args):
     return guarded(any_bad, zero=False)(*args)
 
 
+@wrong("guarded_step", "doesn't step although")
+def guard_against_everything(*args):
+    return guarded(lambda loss: True)(*args)
+
+
+@wrong("guarded_step", "changes the optimizer's state")
+def guard_and_forget_the_momentum(model, optimizer, *args):
+    if not (stepped := guard_by_summed_loss(model, optimizer, *args)):
+        optimizer.state.clear()
+    return stepped
+
+
 @wrong("guarded_step", "whether it stepped")
 def guard_says_the_opposite(*args):
     return guarded(any_bad, result=lambda stepped: not stepped)(*args)
@@ -356,6 +368,13 @@ def uneven_reducing_in_the_loop(model, *args):
 def uneven_reducing_inside_the_block(model, *args):
     with Join([model]):
         return mean_of(losses_of(model, *args))
+
+
+@wrong("train_uneven", "an averaging of gradients that never comes")
+def uneven_without_backward(model, optimizer, criterion, batches):
+    with Join([model]):
+        losses = [criterion(model(inputs), targets).item() for inputs, targets in batches]
+    return mean_of(losses)
 
 
 @wrong("train_uneven", "leaves batches out")
@@ -586,3 +605,22 @@ def tune_with_a_tolerance(net, batches, lr):
 def tune_from_scratch(net, batches, lr):
     net.body.reset_parameters()
     tune(with_new_head(net), batches, lr)
+
+
+@wrong("fine_tune", "Does it start from `lr`?")
+def tune_at_its_own_rate(net, batches, lr):
+    tune(with_new_head(net), batches, 0.01)
+
+
+@wrong("fine_tune", "Is it plain SGD")
+def tune_without_zero_grad(net, batches, lr):
+    model = with_new_head(net)
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    for inputs, targets in batches:
+        F.mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+
+
+@wrong("fine_tune", "the weights never change")
+def tune_at_a_rate_of_zero(net, batches, lr):
+    tune(with_new_head(net), batches, 0)

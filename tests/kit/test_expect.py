@@ -67,13 +67,14 @@ def test_an_amended_verdict_keeps_its_fields():
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
-def test_the_reference_loop_equals_a_plain_one(max_norm):
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_the_reference_loop_equals_a_plain_one(max_norm, momentum):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4).requires_grad_(False), nn.Linear(4, 2))
     batches = [(torch.randn(5, 3), torch.randn(5, 2)) for _ in range(3)]
     start, plain, ours = weights_of(model), copy.deepcopy(model), copy.deepcopy(model)
-    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
-    steps = updates(ours, batches, nn.MSELoss(), 0.1, max_norm=max_norm)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=momentum)
+    steps = updates(ours, batches, nn.MSELoss(), 0.1, max_norm=max_norm, momentum=momentum)
     for (inputs, targets), update in zip(batches, steps, strict=True):
         optimizer.zero_grad()
         (loss := nn.MSELoss()(plain(inputs), targets)).backward()
@@ -84,5 +85,5 @@ def test_the_reference_loop_equals_a_plain_one(max_norm):
         assert torch.equal(gradient_of(ours), gradient_of(plain))
         assert torch.equal(weights_of(ours), weights_of(plain))
     unclipped = weights_of(trained(model, batches, nn.MSELoss(), 0.1))
-    assert torch.equal(unclipped, weights_of(plain)) == (max_norm is None)
+    assert torch.equal(unclipped, weights_of(plain)) == (max_norm is None and not momentum)
     assert torch.equal(weights_of(model), start)

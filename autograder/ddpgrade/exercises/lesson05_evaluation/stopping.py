@@ -68,7 +68,7 @@ def _alike(trial: Trial, patience: int, counts: list[int]) -> Iterator[LossCurve
     yield curves([loss * 2**80 for loss in start + worse], True)
     yield curves([loss - best for loss in start + worse], True)
     yield curves([loss - 8 for loss in start + worse], True)
-    by_sums = Mistake("it compares sums of losses, not means.", stops=True)
+    by_sums = Mistake("more samples make an epoch look worse.", stops=True)
     yield curves(start + worse, True, by_sums)._replace(growth=2)
 
 
@@ -141,6 +141,7 @@ def _judge(curves: LossCurves, by_rank: list[list[Any]]) -> None:
                 seen.append(f"  rank {rank} has {count} of the samples{its_losses}")
         if curves.growth > 1:
             seen.append(f"Each epoch had {curves.growth} times the samples of the one before.")
+            seen.append("Is it the mean loss that you compare?")
         expect(len(set(decisions)) == 1, "the ranks disagree, and training would hang.", *seen)
         if curves.mistake and curves.mistake.stops != expected:
             raise Wrong(curves.mistake.words, *seen)

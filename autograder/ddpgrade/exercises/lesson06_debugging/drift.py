@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ddpgrade.kit import Answer, Trial, Wrong, exercise, mine
 from ddpgrade.kit.crashes import Crash, Mismatch
-from ddpgrade.kit.expect import close, expect, expect_type, odd_rank
+from ddpgrade.kit.expect import close, expect, expect_type, factor_between, odd_rank
 from ddpgrade.kit.training import Batch, joined, trained, weights_of
 from ddpgrade.kit.words import brief, listed
 
@@ -138,14 +138,18 @@ def _batches(trial: Trial, first: int, last: int) -> list[Batch]:
     return [(trial.randn(ROWS, FEATURES), size * trial.randn(ROWS, 1).sign()) for size in sizes]
 
 
-def _tuned_alone(net: Net, steps: list[list[Batch]], lr: float, watched: slice) -> Tensor:
-    """One process's weights, if the `watched` rows' loss decides on the learning rate."""
-    previous = math.inf
+def _tuned_alone(net: Net, steps: list[list[Batch]], lr: float, watched: slice) -> list[Tensor]:
+    """One process's weights before each step and at the end.
+
+    The loss of the `watched` rows decides on the learning rate.
+    """
+    previous, history = math.inf, [weights_of(net)]
     for inputs, targets in map(joined, steps):
         loss = (net(inputs) - targets).square()[watched].mean().item()
         net = trained(net, [(inputs, targets)], nn.MSELoss(), lr)
         lr, previous = lr / 2 if loss > previous else lr, loss
-    return weights_of(net)
+        history.append(weights_of(net))
+    return history
 
 
 @exercise(
@@ -179,19 +183,33 @@ def fine_tune(trial: Trial) -> None:
     if torch.equal(start[head], given[head]):
         raise Wrong("the head keeps its old weights.", "It must start afresh, on all ranks alike.")
     nn.utils.vector_to_parameters(start, net.parameters())
-    if close(end, _tuned_alone(net, steps, lr, slice(None))):
+    alone = _tuned_alone(net, steps, lr, slice(None))
+    if close(end, alone[-1]):
         return
-    if close(end, _tuned_alone(net, steps, lr, slice(ROWS))):
+    expect(not close(end, start), "the weights never change.", "They end as they began.")
+    if close(end, _tuned_alone(net, steps, lr, slice(ROWS))[-1]):
         seen = "The replicas agree, but one process would look at the loss of the whole batch."
         raise Wrong("the learning rate follows rank 0's loss.", seen)
-    if close(end, _tuned_alone(net, steps, lr, slice(0))):
+    if close(end, _tuned_alone(net, steps, lr, slice(0))[-1]):
         raise Wrong("the learning rate never falls.", "The mean loss rose in several steps.")
-    raise Wrong(
-        "the replicas agree, but not with one process.",
-        "From the same start, one process ends with other weights. It halves the learning rate "
-        "after each step whose mean loss is above that of the step before, however slightly, "
-        "and not after a tie.",
+    raise Wrong("the replicas agree, but not with one process.", *_parting(histories[0], alone))
+
+
+def _parting(history: list[Tensor], alone: list[Tensor]) -> list[str]:
+    """Evidence on the first step after which the weights are not one process's."""
+    if len(history) != len(alone):  # with extra forward passes, the steps can't be paired
+        return ["From the same start, one process ends with other weights."]
+    step = next(i for i, own in enumerate(history) if not close(own, alone[i]))
+    got, wanted = history[step] - history[step - 1], alone[step] - alone[step - 1]
+    factor = factor_between(got, wanted, 0.01) if wanted.any() else None
+    if factor is None:
+        return [f"From the same start, they part in step {step}. Is it plain SGD on that batch?"]
+    seen = f"Step {step} moved the weights {factor:.2f} times as far as one process's."
+    rule = (
+        "One process halves the learning rate after each step whose mean loss is above that of "
+        "the step before, however slightly, and not after a tie."
     )
+    return [seen, rule if step > 1 else "Does it start from `lr`?"]
 
 
 def _judge_replicas(histories: list[list[Tensor]]) -> None:

@@ -14,7 +14,7 @@ from ddpgrade.kit.crashes import Crash, LaunchError, hangs, raised
 from ddpgrade.kit.expect import close, expect, expect_type, odd_rank
 from ddpgrade.kit.training import Batch, flat, gradient_of, joined, updates, weights_of
 from ddpgrade.kit.words import brief, briefly, listed
-from ddplab.trace.events import JOIN
+from ddplab.trace.events import DDP_GRADIENT_SYNC, JOIN
 
 LR, MOMENTUM, FEATURES, ROWS = 0.1, 0.9, 3, 8
 
@@ -86,7 +86,7 @@ class GuardedCall(NamedTuple):
 
     returned: Any
     weights: Tensor
-    momentum: list[Tensor]
+    momentum: Tensor
 
 
 def _shifted_loss(shift: float, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -102,7 +102,8 @@ def _guard(
     model, calls = DDP(net), []
     for batch, shift in zip(batches, shifts, strict=True):
         returned = answer(model, optimizer, partial(_shifted_loss, shift), *batch)
-        momentum = [own["momentum_buffer"].clone() for own in optimizer.state.values() if own]
+        states = (optimizer.state.get(parameter, {}) for parameter in net.parameters())
+        momentum = flat(state.get("momentum_buffer", torch.empty(0)) for state in states)
         calls.append(GuardedCall(returned, weights_of(net), momentum))
     return calls
 
@@ -144,13 +145,15 @@ def guarded_step(trial: Trial) -> None:
         losses = [f"rank {rank}'s loss was {loss}" for rank, loss in unusual[step].items()]
         when = f"In call {step + 1}, {listed(losses) if losses else 'every loss was finite'}."
         if not bad[step]:
+            if all(close(call.weights, weights_of(net)) for call in calls):
+                raise Wrong("it doesn't step although every loss is finite.", when)
             next(one_process)
         elif step in shifts and not any(close(call.weights, weights_of(net)) for call in calls):
             why = "Its gradient was finite, as it can be when a loss overflows."
             raise Wrong("it steps although a loss is infinite.", when, why)
         for rank, call in enumerate(calls):
-            _judge_step(rank, call.weights, weights_of(net), bad[step], when)
-            if bad[step] and not close(flat(call.momentum), flat(by_rank[rank][step - 1].momentum)):
+            _judge_step(trial, rank, call.weights, weights_of(net), bad[step], when)
+            if bad[step] and not close(call.momentum, by_rank[rank][step - 1].momentum):
                 mistake = "it changes the optimizer's state in a step that must be skipped."
                 raise Wrong(mistake, when, f"Rank {rank}'s momentum changed.")
         expect_type(said, bool, "True or False", "A tensor gives up its value to bool().")
@@ -159,14 +162,20 @@ def guarded_step(trial: Trial) -> None:
             raise Wrong("the result doesn't say whether it stepped.", when, seen)
 
 
-def _judge_step(rank: int, weights: Tensor, expected: Tensor, bad: bool, when: str) -> None:
+def _judge_step(
+    trial: Trial, rank: int, weights: Tensor, expected: Tensor, bad: bool, when: str
+) -> None:
     if not weights.isfinite().all():
+        by_extremes = any(
+            call.reduction in ("MAX", "MIN") and "float" in str(call.dtype)
+            for call in trial.trace[rank]
+        )
         raise Wrong(
             "a bad gradient reaches the weights.",
             when,
             f"Afterwards rank {rank}'s weights were not finite. Averaging hands one rank's bad "
-            "gradient to all of them. Both nan and inf are bad, and 0 times either is nan. "
-            "A MAX or MIN over the losses themselves can lose a nan.",
+            "gradient to all of them. Both nan and inf are bad, and 0 times either is nan.",
+            "If that MAX or MIN is over the losses themselves, it can lose a nan." * by_extremes,
         )
     if close(weights, expected):
         return
@@ -177,7 +186,7 @@ def _judge_step(rank: int, weights: Tensor, expected: Tensor, bad: bool, when: s
         "a good step differs from one process's.",
         when,
         f"Rank {rank}'s weights are not what one process gets from the joined batch. Is an "
-        "earlier gradient still there, or was the step skipped?",
+        "earlier gradient still there?",
     )
 
 
@@ -211,6 +220,13 @@ def _uneven_crashes(given: str) -> list[Crash]:
     def has_barrier(error: LaunchError) -> bool:
         return any(call.op == "barrier" for calls in error.run.trace for call in calls)
 
+    def never_synced(error: LaunchError) -> bool:
+        return all(call.origin != DDP_GRADIENT_SYNC for calls in error.run.trace for call in calls)
+
+    def has_own_call(error: LaunchError) -> bool:
+        made = (call for calls in error.run.trace for call in calls)
+        return any(call.origin is None or call.is_object_collective for call in made)
+
     crash = partial(Crash, given=given)
     return [
         crash(
@@ -219,7 +235,12 @@ def _uneven_crashes(given: str) -> list[Crash]:
             "Count the batches as they come.",
         ),
         crash(
-            [hangs, in_join],
+            [hangs, in_join, never_synced],
+            "Join waits for an averaging of gradients that never comes.",
+            "Does each batch go through the wrapper, and then through backward()?",
+        ),
+        crash(
+            [hangs, in_join, has_own_call],
             "it makes a collective that Join doesn't answer.",
             "A finished rank stands in only for DDP's own calls. One of yours inside the block "
             "shifts every later pair, so the lines above may be innocent.",
