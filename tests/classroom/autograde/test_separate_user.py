@@ -70,11 +70,13 @@ time.sleep(1)
 def in_container(course, script, capabilities=DOCKERS):
     """Run a shell script as root, with the course at /course."""
     temporary = ["/tmp", "/var/tmp", "/dev/shm", "/tmp/closed/open"]
+    above = sorted({folder for path in sandbox._shown() for folder in path.parents})
     command = [
         *(bubblewrap.program(), "--unshare-pid", "--unshare-net", "--unshare-ipc"),
         *("--die-with-parent", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"),
         *(word for name in capabilities for word in ("--cap-add", f"CAP_{name}")),
         *(word for folder in temporary for word in ("--perms", "1777", "--tmpfs", folder)),
+        *(word for folder in above for word in ("--dir", folder)),  # empty, and open to anyone
         *sandbox._mounts([]),
         *sandbox._identity(course.parent),
         *("--bind", course, "/course", "--chdir", "/course", "--setenv", "HOME", "/home"),

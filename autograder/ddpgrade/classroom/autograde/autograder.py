@@ -88,7 +88,7 @@ class Autograder:
 def run_settings(course: Course, lesson: str, *, every_cell: bool) -> RunSettings:
     sandbox = Sandbox(config=course.config)
     sandbox.require()
-    if sandbox.enabled and sandbox.separate_user:
+    if sandbox.uses_separate_user:
         # Made later, they would be open to the submissions that are running then.
         for step in ("autograded", "feedback"):
             course.folder(step).mkdir(mode=0o700, parents=True, exist_ok=True)

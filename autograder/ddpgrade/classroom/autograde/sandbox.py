@@ -59,12 +59,16 @@ class Sandbox(Configurable):
     def uses_bubblewrap(self) -> bool:
         return self.enabled and not self.separate_user
 
+    @property
+    def uses_separate_user(self) -> bool:
+        return self.enabled and self.separate_user
+
     def require(self) -> None:
         """Raise unless this machine can isolate submissions in the way that was chosen."""
         if self.uses_bubblewrap and (problem := unavailable()):
             offer = _OFFER_TO_ROOT if can_switch_user() else _OFFER_TO_OTHERS
             raise CourseError(f"Submissions can't be isolated: {problem}\n{offer}\n{_LAST_RESORT}")
-        if self.enabled and self.separate_user:
+        if self.uses_separate_user:
             if not can_switch_user():
                 raise CourseError("Only root, on Linux, can run submissions as separate users.")
             with separate_user() as user:
@@ -81,7 +85,7 @@ class Sandbox(Configurable):
     @contextlib.contextmanager
     def user(self, private: Sequence[Path]) -> Iterator[SeparateUser | None]:
         """The user for one run, if there is to be one. It is shown to reach nothing `private`."""
-        if not (self.enabled and self.separate_user):
+        if not self.uses_separate_user:
             yield None
             return
         with separate_user() as user:

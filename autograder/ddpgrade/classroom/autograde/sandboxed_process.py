@@ -11,10 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ddpgrade.classroom.autograde.sandbox import INBOX, MB, SCRATCH, Sandbox
+from ddpgrade.classroom.autograde.separate_user import can_have_own_network
 from ddpgrade.classroom.course import NotGraded
 from ddplab.launcher.processes import kill_tree
 
@@ -47,8 +49,10 @@ class SandboxedProcess:
     @contextlib.contextmanager
     def started(self, files: Mapping[Path, Path], private: Sequence[Path]) -> Iterator[None]:
         """Its working folder holds a copy of `files`, which are given by their names there."""
+        temp = "/tmp" if self.sandbox.uses_separate_user else None  # root's own may be closed
         with (
-            tempfile.TemporaryDirectory(prefix="ddpgrade-", ignore_cleanup_errors=True) as name,
+            tempfile.TemporaryDirectory("", "ddpgrade-", temp, ignore_cleanup_errors=True) as name,
+            self.sandbox.user(private) as self.user,
             tempfile.TemporaryFile() as self.log,
         ):
             self.inbox = Path(name, "in")
@@ -65,9 +69,9 @@ class SandboxedProcess:
     def seal(self) -> None:
         """Remove the inbox, once its sockets are connected and before any student's code runs.
 
-        Without it, the process can write nowhere outside its sandbox.
+        Without it, a process in bubblewrap can write nowhere outside its sandbox.
         """
-        shutil.rmtree(self.inbox.parent if self.sandbox.enabled else self.inbox)
+        shutil.rmtree(self.inbox.parent if self.sandbox.uses_bubblewrap else self.inbox)
 
     def last_words(self) -> str:
         """The last line that it wrote to stderr, which says why it didn't start."""
@@ -91,8 +95,12 @@ class SandboxedProcess:
             raise KernelLost(f"started more than {self.sandbox.processes} processes")
         # Forked ranks share most of their pages. The exact count is slow, so it comes second.
         limit = self.sandbox.memory_mb * MB
-        if _memory(processes, exact=False) > limit and _memory(processes, exact=True) > limit:
-            raise KernelLost(f"used more than {self.sandbox.memory_mb} MB of memory")
+        if _memory(processes, exact=False) > limit:
+            with self.user.reading_proc() if self.user else contextlib.nullcontext():
+                if _memory(processes, exact=True) > limit:
+                    raise KernelLost(f"used more than {self.sandbox.memory_mb} MB of memory")
+        if self.user and self.user.fills(self.sandbox.disk_mb * MB, processes):
+            raise KernelLost(f"wrote more than {self.sandbox.disk_mb} MB of files")
 
     def was_killed(self) -> bool:
         """Whether a signal such as `kill` sends has ended it. A parent reports that as 128 more."""
@@ -109,19 +117,22 @@ class SandboxedProcess:
         return []
 
     def _spawn(self, private: Sequence[Path]) -> None:
-        sandbox, isolated, inbox = self.sandbox, self.sandbox.enabled, self.inbox
-        # Outside a namespace of its own, a limit on tasks would count the instructor's too.
-        tasks = sandbox.processes * _THREADS_A_PROCESS * isolated
+        sandbox, mounted, inbox = self.sandbox, self.sandbox.uses_bubblewrap, self.inbox
+        # Without a namespace or a user of its own, a limit on tasks would count yours too.
+        tasks = sandbox.processes * _THREADS_A_PROCESS * sandbox.enabled
         arguments = [
             *(sys.executable, "-P", Path(__file__).with_name("sandbox_main.py")),
-            *((INBOX, SCRATCH) if isolated else (inbox, inbox.parent / "work")),
+            *((INBOX, SCRATCH) if mounted else (inbox, inbox.parent / "work")),
             *(sandbox.memory_mb * MB, sandbox.disk_mb * MB, tasks),
             *self.exercises,
         ]
         command = list(map(str, arguments))
-        environment = sandbox.environment(Path("/tmp") if isolated else inbox.parent)
-        if isolated:
+        environment = sandbox.environment(Path("/tmp") if mounted else inbox.parent)
+        if mounted:
             command = sandbox.wrap(command, inbox, private)
+        elif self.user:
+            self.user.give(inbox.parent)
+            command = self.user.wrap(command, own_network=can_have_own_network())
         else:
             environment["JPY_PARENT_PID"] = str(os.getpid())  # it exits if we are killed
         self.process = subprocess.Popen(
@@ -135,7 +146,10 @@ class SandboxedProcess:
         )
 
     def _kill(self) -> None:
-        kill_tree(self.processes()[:1])
+        if self.user:
+            self.process.terminate()  # it kills and reaps all of the user's processes
+        else:
+            kill_tree(self.processes()[:1])
         self.process.wait()
 
 
@@ -143,6 +157,8 @@ def _memory(processes: Sequence[psutil.Process], *, exact: bool) -> int:
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            used = process.memory_full_info() if exact else process.memory_info()
+            used: Any = process.memory_info()
+            with contextlib.suppress(psutil.AccessDenied):  # a process may hide its memory map
+                used = process.memory_full_info() if exact else used
             total += getattr(used, "pss", getattr(used, "uss", used.rss))
     return total
