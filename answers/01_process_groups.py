@@ -94,6 +94,11 @@ def init_and_destroy():
     dist.destroy_process_group()
 
 
+@wrong("init_group", "wrong size")
+def init_each_alone():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
 @wrong("init_group", "only when every rank has called it")
 def init_on_rank_zero():
     if env("RANK") == 0:
@@ -150,6 +155,19 @@ def mean_on_rank_zero(values):
     return (totals[0] / totals[1]).item() if dist.get_rank() == 0 else 0.0
 
 
+@wrong("global_mean", "most of them negative")
+def mean_of_magnitudes(values):
+    return mean_by_two_reductions(values.abs() if values.mean() < 0 else values)
+
+
+@wrong("global_mean", "mixes two dtypes")
+def mean_gathered_into_float32(values):
+    totals = [torch.zeros(2) for _ in range(dist.get_world_size())]
+    dist.all_gather(totals, torch.stack([values.sum(), values.new_tensor(len(values))]))
+    total, count = sum(totals)
+    return (total / count).item()
+
+
 @right("share_seed")
 def seed_by_object(seed, src):
     box = [seed]
@@ -170,6 +188,16 @@ def seed_as_float(seed, src):
 @wrong("share_seed", "from the wrong rank")
 def seed_from_rank_zero(seed, src):
     return int(gathered(torch.tensor(seed))[0])
+
+
+@wrong("share_seed", "whose seed is 0")
+def seed_unless_zero(seed, src):
+    return seed_by_adding_zeros(seed, src) or seed
+
+
+@wrong("share_seed", "whose seed is 9223372036854775807")
+def seed_of_62_bits(seed, src):
+    return seed_by_adding_zeros(seed % 2**62, src)
 
 
 @wrong("share_seed", "keeps its own seed")
@@ -254,6 +282,25 @@ def best_of_one_repeated_tensor(score):
     return torch.cat(scores).argmax().item()
 
 
+@wrong("best_rank", "goes wrong on negative scores")
+def best_above_zero(score):
+    best, highest = 0, 0.0
+    for rank, other in enumerate(gathered(torch.tensor(score)).tolist()):
+        if other > highest:
+            best, highest = rank, other
+    return best
+
+
+@wrong("best_rank", "goes wrong on negative scores")
+def best_by_magnitude(score):
+    return gathered(torch.tensor(score)).abs().argmax().item()
+
+
+@wrong("best_rank", "a rank that isn't the best")
+def best_to_two_decimals(score):
+    return gathered(torch.tensor(round(score * 100))).argmax().item()
+
+
 @wrong("best_rank", "names a rank, not a score")
 def best_score(score):
     return gathered(torch.tensor(score)).max().item()
@@ -299,7 +346,7 @@ def standardize_alone(rows):
     return (rows - rows.mean(0)) / rows.std(0, correction=0)
 
 
-@wrong("standardize", "takes 3 collectives")
+@wrong("standardize", "made 3: all_reduce, all_reduce, all_reduce.")
 def standardize_in_three(rows):
     count = summed(torch.tensor(len(rows)))
     centred = rows - summed(rows.sum(0)) / count
@@ -323,6 +370,28 @@ def standardize_by_gathering_rows(rows):
 def standardize_unbiased(rows):
     count, total, squares = moments(rows)
     return (rows - total / count) / ((squares - total**2 / count) / (count - 1)).sqrt()
+
+
+@wrong("standardize", "one float64 column")
+def standardize_with_a_floor(rows):
+    count, total, squares = moments(rows)
+    return (rows - total / count) / (squares / count - (total / count) ** 2).sqrt().clamp(min=0.3)
+
+
+@wrong("standardize", "must return its own rows")
+def standardize_squeezed(rows):
+    return standardize_by_stacking(rows).squeeze()
+
+
+@wrong("standardize", "not the right ones")
+def standardize_backwards(rows):
+    return standardize_by_stacking(rows).flip(0)
+
+
+@wrong("standardize", "NaN or infinity")
+def standardize_with_the_variance_negated(rows):
+    count, total, squares = moments(rows)
+    return (rows - total / count) / ((total / count) ** 2 - squares / count).sqrt()
 
 
 @wrong("standardize", "deviation isn't 1")

@@ -169,6 +169,16 @@ def wrap_a_copy(model, device):
     return DDP(copy.deepcopy(model).to(device))
 
 
+@wrong("wrap_model", "or another dtype")
+def wrap_in_float32(model, device):
+    return DDP(model.to(device, torch.float32))
+
+
+@wrong("wrap_model", "the gradients that it should")
+def wrap_for_evaluation(model, device):
+    return DDP(model.to(device).eval())
+
+
 @wrong("wrap_model", "doesn't average")
 def wrap_in_a_group_of_one(model, device):
     DDP(model.to(device))
@@ -195,6 +205,35 @@ def average_in_one_collective(model):
     return model
 
 
+def started(model):
+    return [dist.all_reduce(grad, op=dist.ReduceOp.AVG, async_op=True) for grad in grads(model)]
+
+
+@right("average_gradients")
+def average_all_at_once(model):
+    for work in started(model):
+        work.wait()
+
+
+@right("average_gradients")
+def average_through_futures(model):
+    torch.futures.wait_all([work.get_future() for work in started(model)])
+
+
+@right("average_gradients")
+def average_before_a_barrier(model):
+    started(model)
+    dist.barrier()
+
+
+@right("average_gradients")
+def average_by_gathering(model):
+    for grad in grads(model):
+        copies = [torch.empty_like(grad) for _ in range(dist.get_world_size())]
+        dist.all_gather(copies, grad)
+        grad.copy_(sum(copies) / len(copies))
+
+
 @wrong("average_gradients", "summed, not averaged")
 def average_into_a_new_tensor(model):
     for grad in grads(model):
@@ -206,6 +245,55 @@ def average_into_a_new_tensor(model):
 def average_frozen_too(model):
     for p in model.parameters():
         dist.all_reduce(p.grad, op=dist.ReduceOp.AVG)
+
+
+@wrong("average_gradients", "never calls wait()")
+def average_without_waiting(model):
+    started(model)
+
+
+@wrong("average_gradients", "before wait() has returned")
+def average_dividing_before_the_wait(model):
+    for grad in grads(model):
+        work = dist.all_reduce(grad, async_op=True)
+        grad /= dist.get_world_size()
+        work.wait()
+
+
+@wrong("average_gradients", "lose precision")
+def average_in_float32(model):
+    for grad in grads(model):
+        grad.copy_(reduced(grad.float(), dist.ReduceOp.AVG))
+
+
+@wrong("average_gradients", "Wrong: 1.weight.")
+def average_summing_a_shared_weight_twice(model):
+    for _, p in model.named_parameters(remove_duplicate=False):
+        if p.requires_grad:
+            dist.all_reduce(p.grad)
+    for grad in grads(model):
+        grad /= dist.get_world_size()
+
+
+@wrong("average_gradients", "layer 0 is frozen")
+def average_until_a_frozen_one(model):
+    for p in model.parameters():
+        if p.grad is None:
+            break
+        dist.all_reduce(p.grad, op=dist.ReduceOp.AVG)
+
+
+@wrong("average_gradients", "requires_grad is not what it was")
+def average_and_thaw(model):
+    average_with_avg(model)
+    model.requires_grad_()
+
+
+@wrong("average_gradients", "running_mean is not what it was")
+def average_and_broadcast_buffers(model):
+    average_with_avg(model)
+    for buffer in model.buffers():
+        dist.broadcast(buffer, src=0)
 
 
 @wrong("average_gradients", "keeps its own")
@@ -282,6 +370,30 @@ def state_of_parameters(model):
     return dict((model.module if isinstance(model, DDP) else model).named_parameters())
 
 
+@wrong("plain_state_dict", "only layer is called module")
+def state_by_common_prefix(model):
+    state = model.state_dict()
+    prefix = "module." if all(key.startswith("module.") for key in state) else ""
+    return {key.removeprefix(prefix): value for key, value in state.items()}
+
+
+@wrong("plain_state_dict", "a weight that two layers share")
+def state_of_parameters_and_buffers(model):
+    model = model.module if isinstance(model, DDP) else model
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+@wrong("plain_state_dict", "not the values")
+def state_in_float32(model):
+    state = state_by_unwrapping(model)
+    return {key: t.float() if t.is_floating_point() else t for key, t in state.items()}
+
+
+@wrong("plain_state_dict", "On rank 2, given a wrapped model, it returned None")
+def state_on_rank_zero(model):
+    return state_by_unwrapping(model) if dist.get_rank() == 0 else None
+
+
 @wrong("plain_state_dict", "must return a state dict")
 def state_is_the_model(model):
     return model.module if isinstance(model, DDP) else model
@@ -310,8 +422,11 @@ def from_rank_0(tensor):
 
 @right("unequal_tensors")
 def unequal_by_extremes(model):
-    named = [*model.named_buffers(), *model.named_parameters()]
-    return [name for name, tensor in named if not torch.equal(*extremes(tensor))]
+    return [
+        name
+        for name, tensor in reversed(model.state_dict().items())
+        if not torch.equal(*extremes(tensor))
+    ]
 
 
 @right("unequal_tensors")
@@ -331,6 +446,33 @@ def unequal_by_objects(model):
 @wrong("unequal_tensors", "misses a buffer")
 def unequal_parameters(model):
     return [name for name, p in model.named_parameters() if not torch.equal(*extremes(p))]
+
+
+@wrong("unequal_tensors", "a weight that two layers share")
+def unequal_once_for_each_tensor(model):
+    named = [*model.named_buffers(), *model.named_parameters()]
+    return [n for n, t in named if n in model.state_dict() and not torch.equal(*extremes(t))]
+
+
+@wrong("unequal_tensors", "isn't in the state dict")
+def unequal_with_every_buffer(model):
+    named = model.state_dict() | dict(model.named_buffers())
+    return [name for name, tensor in named.items() if not torch.equal(*extremes(tensor))]
+
+
+@wrong("unequal_tensors", "difference in a float64")
+def unequal_as_float32(model):
+    return [n for n, t in model.state_dict().items() if not torch.equal(*extremes(t.float()))]
+
+
+@wrong("unequal_tensors", "difference in an int64")
+def unequal_as_float64(model):
+    return [n for n, t in model.state_dict().items() if not torch.equal(*extremes(t.double()))]
+
+
+@wrong("unequal_tensors", "more than once")
+def unequal_twice(model):
+    return unequal_by_extremes(model) * 2
 
 
 @wrong("unequal_tensors", "only some ranks")

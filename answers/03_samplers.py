@@ -46,6 +46,21 @@ def deal_to_minus_one(indices, rank, world_size):
     return indices[rank:-1:world_size]
 
 
+@wrong("deal_indices", "depends on the process")
+def deal_to_the_caller(indices, rank, world_size):
+    return indices[dist.get_rank() :: world_size]
+
+
+@wrong("deal_indices", "wrong items")
+def deal_over_the_group(indices, rank, world_size):
+    return indices[rank :: dist.get_world_size()]
+
+
+@wrong("deal_indices", "wrong items")
+def deal_by_first_position(indices, rank, world_size):
+    return [index for index in indices if indices.index(index) % world_size == rank]
+
+
 @wrong("deal_indices", "an iterator")
 def deal_lazily(indices, rank, world_size):
     yield from indices[rank::world_size]
@@ -90,6 +105,16 @@ def even_with_the_last(indices, world_size, drop_last):
     return cut(indices, world_size) if drop_last else indices + indices[-1:] * extra
 
 
+@wrong("even_out", "5, drop_last=False")
+def even_for_the_group(indices, world_size, drop_last):
+    return even_by_cycling(indices, dist.get_world_size(), drop_last)
+
+
+@wrong("even_out", "the length is wrong")
+def even_without_repeats(indices, world_size, drop_last):
+    return even_by_cycling(list(dict.fromkeys(indices)), world_size, drop_last)
+
+
 @wrong("even_out", "drops nothing")
 def even_never_dropping(indices, world_size, drop_last):
     return even_by_cycling(indices, world_size, False)
@@ -127,6 +152,14 @@ def order_by_borrowing_the_global_generator(size, seed, epoch):
 def order_by_reseeding(size, seed, epoch):
     torch.manual_seed(seed + epoch)
     return torch.randperm(size).tolist()
+
+
+@wrong("epoch_order", "disturbs torch's global generator")
+def order_by_reseeding_twice(size, seed, epoch):
+    first_seed = torch.initial_seed()
+    order = order_by_reseeding(size, seed, epoch)
+    torch.manual_seed(first_seed)
+    return order
 
 
 @wrong("epoch_order", "ranks shuffle differently")
@@ -207,6 +240,18 @@ class SamplerThatListsItself(SamplerFromSteps):
 class SamplerStuckInEpochZero(SamplerFromSteps):
     def set_epoch(self, epoch):
         self.current_epoch = epoch
+
+
+@wrong("ShardSampler", "after set_epoch(0)")
+class SamplerThatIgnoresEpochZero(SamplerFromSteps):
+    def set_epoch(self, epoch):
+        self.epoch = epoch or self.epoch
+
+
+@wrong("ShardSampler", "len() disagrees")
+class SamplerNeverEmpty(SamplerFromSteps):
+    def __len__(self):
+        return max(super().__len__(), 1)
 
 
 @wrong("ShardSampler", "second pass differs")
@@ -308,6 +353,11 @@ def loader_stuck(dataset, batch_size):
     return DataLoader(dataset, batch_size, sampler=SamplerStuckInEpochZero(dataset))
 
 
+@wrong("make_loader", "a label that no item has")
+def loader_of_positions(dataset, batch_size):
+    return loader_spelled_out([(0, index) for index in range(len(dataset))], batch_size)
+
+
 @wrong("make_loader", "must return a DataLoader")
 def loader_and_sampler(dataset, batch_size):
     sampler = DistributedSampler(dataset)
@@ -400,6 +450,21 @@ class StreamCountedFirst(StreamByRounds):
 class StreamAsList(StreamByRounds):
     def __init__(self, stream):
         super().__init__(list(stream))
+
+
+@wrong("StreamShard", "more than once")
+class StreamWithAScout(StreamByRounds):
+    def __iter__(self):
+        reader, readers = self.reader()
+        own = islice(self.stream, reader, None, readers)
+        return (item for _, item in zip(rounds(self.stream, readers), own, strict=False))
+
+
+@wrong("StreamShard", 'one item is ""')
+class StreamOfTruthyRounds(StreamByRounds):
+    def __iter__(self):
+        reader, readers = self.reader()
+        return (items[reader] for items in rounds(self.stream, readers) if all(items))
 
 
 @wrong("StreamShard", "more than an iterable")

@@ -1,5 +1,8 @@
 """The basic collectives: all-reduce, broadcast and all-gather."""
 
+import math
+from collections.abc import Callable
+
 import torch
 
 from ddpgrade.kit import PerRank, Trial, Wrong, exercise
@@ -19,6 +22,14 @@ RAGGED = Crash(
     "The ranks don't need each other's values. Which totals could each work out first, that "
     "have the same size however many values it holds?",
 )
+MIXED_DTYPES = Crash(
+    raised("different dtypes", "Double", "double"),
+    "it mixes two dtypes.",
+    "The check passes float32 values, and then float64 ones. torch.zeros and torch.tensor don't "
+    "know that; torch.zeros_like and .to(dtype) can.",
+)
+BAD_TOTALS = [RAGGED, LOST_TENSOR, MIXED_DTYPES]
+EXTREME_SEEDS = {0: "smallest", 2**63 - 1: "largest"}
 
 
 @exercise(
@@ -29,9 +40,20 @@ RAGGED = Crash(
     ],
 )
 def global_mean(trial: Trial) -> None:
-    sizes = trial.uneven_sizes(2)
-    shards = PerRank(trial.randn(size) + size for size in sizes)
-    means = trial.call(shards, returns=float, crashes=[RAGGED, LOST_TENSOR])
+    usual = PerRank(trial.randn(size) + size for size in trial.uneven_sizes(2))
+    negative = PerRank(trial.randn(size).double() - size for size in _one_to_many(trial))
+    by_case = trial.call_each([(usual,), (negative,)], returns=float, crashes=BAD_TOTALS)
+    _judge_means(usual, by_case[0], "values")
+    _judge_means(negative, by_case[1], "float64 values, most of them negative")
+
+
+def _one_to_many(trial: Trial) -> list[int]:
+    """A size for each rank, from one to hundreds."""
+    sizes = [trial.randint(250, 300), 1, *trial.uneven_sizes(2)]
+    return [sizes[index] for index in trial.randperm(trial.world_size)]
+
+
+def _judge_means(shards: list[torch.Tensor], means: list[float], kind: str) -> None:
     values, local = torch.cat(shards), PerRank(shard.mean().item() for shard in shards)
     wrong = "the ranks agree, but on the wrong number."
     guesses = {
@@ -45,7 +67,7 @@ def global_mean(trial: Trial) -> None:
         NearMiss(local, "each rank returns the mean of its own values.", "The ranks must talk."),
         *(NearMiss(value, wrong, f"That is the {guess}") for value, guess in guesses.items()),
     ]
-    given = f"The {trial.world_size} ranks held {listed(sizes)} values."
+    given = f"The {len(shards)} ranks held {listed(len(shard) for shard in shards)} {kind}."
     expect_all(means, values.mean(), "mean", given=given, near_misses=misses)
 
 
@@ -63,7 +85,28 @@ def standardize(trial: Trial) -> None:
     columns = trial.randint(3, 6)
     sizes, scale = trial.uneven_sizes(4), torch.linspace(1, 3, columns)
     shards = PerRank((trial.randn(size, columns) + size / 8) * scale for size in sizes)
-    results = trial.call(shards, returns=torch.Tensor, crashes=[RAGGED, LOST_TENSOR])
+    narrow = PerRank((trial.randn(size, 1).double() - 2) / 5 for size in _one_to_many(trial))
+    by_case = trial.call_each([(shards,), (narrow,)], returns=torch.Tensor, crashes=BAD_TOTALS)
+    _judge_rows(shards, by_case[0])
+    try:
+        _judge_rows(narrow, by_case[1])
+    except Wrong as wrong:
+        given = (
+            "It is right on a first table. The second had one float64 column of small, mostly "
+            f"negative values, and the ranks held {listed(len(rows) for rows in narrow)} rows."
+        )
+        raise wrong.amended(before=[given]) from None
+    for rank, calls in enumerate(trial.trace):
+        if (count := math.ceil(len(calls) / len(by_case))) > 1:
+            pickled = any(call.is_object_collective for call in calls)
+            raise Wrong(
+                "the numbers are right, but it takes more than one collective.",
+                f"Rank {rank} made {count}: {', '.join(call.op for call in calls[:count])}.",
+                "An _object call is two collectives: the sizes, then the bytes." if pickled else "",
+            )
+
+
+def _judge_rows(shards: list[torch.Tensor], results: list[torch.Tensor]) -> None:
     for rank, (result, shard) in enumerate(zip(results, shards, strict=True)):
         seen = f"Rank {rank} was given shape {list(shard.shape)} and returned {brief(result)}."
         expect(result.shape == shard.shape, "each rank must return its own rows.", seen)
@@ -74,14 +117,6 @@ def standardize(trial: Trial) -> None:
             "the columns have mean 0 and deviation 1, but the values are not the right ones.",
             "Every rank must shift and scale by the same numbers, and keep its rows in order.",
         )
-    for rank, calls in enumerate(trial.trace):
-        if len(calls) > 1:
-            pickled = any(call.is_object_collective for call in calls)
-            raise Wrong(
-                f"the numbers are right, but it takes {len(calls)} collectives.",
-                f"Rank {rank} made: {', '.join(call.op for call in calls)}. One is enough.",
-                "An _object call is two collectives: the sizes, then the bytes." if pickled else "",
-            )
 
 
 def _judge_columns(joined: torch.Tensor, results: list[torch.Tensor]) -> None:
@@ -90,6 +125,8 @@ def _judge_columns(joined: torch.Tensor, results: list[torch.Tensor]) -> None:
         f"Over all {len(joined)} rows, the results' columns have means {briefly(means.tolist())}, "
         f"and deviations {briefly(deviations.tolist())}."
     )
+    advice = "Is there a division by zero, or the square root of a negative number?"
+    expect(joined.isfinite().all(), "the result holds NaN or infinity.", seen, advice)
     if len(results) > 1 and all(rows.double().mean(0).abs().max() < 1e-3 for rows in results):
         raise Wrong(
             "each rank uses its own mean.",
@@ -97,7 +134,7 @@ def _judge_columns(joined: torch.Tensor, results: list[torch.Tensor]) -> None:
         )
     expect(means.abs().max() < 1e-3, "the columns aren't centred on 0.", seen)
     ones = torch.ones_like(means)
-    if close(joined.std(0), ones, 1e-3):
+    if close(joined.std(0), ones, 1e-4):
         raise Wrong("the variance is divided by n - 1.", seen, "The exercise asks for n.")
     if not close(deviations, ones, 1e-3):
         raise Wrong("the columns are centred, but their deviation isn't 1.", seen)
@@ -132,24 +169,33 @@ def share_seed(trial: Trial) -> None:
             trial.call(seeds, 0, crashes=[_absent_ranks])
 
     cases = [(seeds, src) for src in trial.ranks]
-    for src, shared in enumerate(trial.call_each(cases, crashes=[skipped_call, LOST_TENSOR])):
-        expect_type(shared, int)
-        if set(shared) == {seeds[src]}:
-            continue
-        rank = next(rank for rank, seed in enumerate(shared) if seed != seeds[src])
-        seen = f"With src={src}, whose seed is {seeds[src]}, rank {rank} returned {shared[rank]}."
-        if shared == seeds:
-            raise Wrong(
-                "each rank keeps its own seed.",
-                seen,
-                "A collective changes the tensor that it is given, not the int it was made from.",
-            )
-        if close(shared[rank], seeds[src]):
-            raise Wrong("the seed loses its last digits.", seen, "Can a float hold 19 digits?")
-        if shared[rank] in seeds:
-            owner = f"That is rank {seeds.index(shared[rank])}'s seed."
-            raise Wrong("the seed comes from the wrong rank.", seen, owner)
-        raise Wrong("the result is no rank's seed.", seen, "It must be copied, not combined.")
+    for extreme in EXTREME_SEEDS:
+        cases.append((PerRank([*seeds[:-1], extreme]), trial.ranks[-1]))
+    by_case = trial.call_each(cases, crashes=[skipped_call, LOST_TENSOR])
+    for (given, src), shared in zip(cases, by_case, strict=True):
+        _judge_seeds(given, src, shared)
+
+
+def _judge_seeds(seeds: list[int], src: int, shared: list[int]) -> None:
+    expect_type(shared, int)
+    if set(shared) == {seeds[src]}:
+        return
+    rank = next(rank for rank, seed in enumerate(shared) if seed != seeds[src])
+    seen = f"With src={src}, whose seed is {seeds[src]}, rank {rank} returned {shared[rank]}."
+    if extreme := EXTREME_SEEDS.get(seeds[src]):
+        raise Wrong(f"it fails on the {extreme} seed.", seen, "It is right on the others so far.")
+    if shared == seeds:
+        raise Wrong(
+            "each rank keeps its own seed.",
+            seen,
+            "A collective changes the tensor that it is given, not the int it was made from.",
+        )
+    if shared[rank] in seeds:
+        owner = f"That is rank {seeds.index(shared[rank])}'s seed."
+        raise Wrong("the seed comes from the wrong rank.", seen, owner)
+    if close(shared[rank], seeds[src]):
+        raise Wrong("the seed loses its last digits.", seen, "Can a float hold 19 digits?")
+    raise Wrong("the result is no rank's seed.", seen, "It must be copied, not combined.")
 
 
 @exercise(
@@ -163,15 +209,20 @@ def share_seed(trial: Trial) -> None:
 )
 def best_rank(trial: Trial) -> None:
     ranks, rounds = trial.ranks, []
-    for winner in ranks:  # each rank wins once, by less than 1; the last time, below zero
-        scores = [trial.randint(15, 60) / 100 + 0.001 for _ in ranks]
-        scores[winner] = trial.randint(75, 95) / 100 + 0.001
-        rounds.append([score - 3 * (winner == ranks[-1]) for score in scores])
+    # Scores are these many steps up from a floor: accuracies, negated losses, and others.
+    for floor, step in ((0.001, 0.01), (-3.001, 0.01), (-0.501, 0.01), (500.5, 9), (0.5, 1e-5)):
+        for winner in [*trial.randperm(len(ranks)), trial.randint(0, ranks[-1])]:
+            steps = [trial.randint(15, 60) for _ in ranks]
+            steps[winner] = trial.randint(75, 95)
+            rounds.append([floor + count * step for count in steps])
+    rounds.append([0.2 if 0 < rank < ranks[-1] else 0.5 for rank in ranks])
     for tie in (0.3, 0.7):  # float32 rounds one up and the other down
         rounds.append([0.1, *[tie] * ranks[-1]] if len(ranks) > 2 else [tie] * len(ranks))
     try:
         _judge_choices(trial, rounds)
     except Wrong as wrong:
+        if wrong.kind in ("timeout", "unwritten"):
+            raise
         failed_run = trial.last_run
         # Any other mistake shows again on scores that float32 holds exactly.
         _judge_choices(trial, torch.tensor(rounds, dtype=torch.float32).tolist())
@@ -187,26 +238,34 @@ def best_rank(trial: Trial) -> None:
 
 def _judge_choices(trial: Trial, rounds: list[list[float]]) -> None:
     by_round = trial.call_each([(PerRank(scores),) for scores in rounds], crashes=[LOST_TENSOR])
-    for scores, chosen in zip(rounds, by_round, strict=True):
+    for chosen in by_round:
         expect_type(chosen, int, "an int", "It names a rank, not a score.")
-        winner = scores.index(max(scores))
-        if set(chosen) == {winner}:
-            continue
-        seen = f"With scores {briefly(scores)}, the ranks returned {listed(chosen)}."
-        if len(set(chosen)) > 1:
-            raise Wrong("the ranks disagree.", seen, "Each needs to know what the others scored.")
-        if chosen[0] in trial.ranks and scores[chosen[0]] == max(scores):
-            raise Wrong("a tie goes to the wrong rank.", seen, "The lowest of them wins.")
-        if all(isinstance(rank, int) and rank == 0 for own in by_round for rank in own):
-            raise Wrong(
-                "it picks rank 0 whatever the scores are.",
-                seen,
-                "Print what you gathered. `[tensor] * n` is one tensor repeated in the list, so "
-                "each rank's score overwrites the one before.",
-            )
-        lowest = chosen[0] in trial.ranks and scores[chosen[0]] == min(scores)
+    played = list(zip(rounds, by_round, strict=True))
+    lost = [(scores, chosen) for scores, chosen in played if set(chosen) != {_first(max, scores)}]
+    if not lost:
+        return
+    scores, chosen = lost[0]
+    shown = listed(f"{score:g}" for score in scores)
+    seen = f"With scores {shown}, the ranks returned {listed(chosen)}."
+    highest = f"Rank {_first(max, scores)} has the highest."
+    if len(set(chosen)) > 1:
+        raise Wrong("the ranks disagree.", seen, "Each needs to know what the others scored.")
+    if all(set(chosen) == {0} for chosen in by_round):
         raise Wrong(
-            "it picks the lowest score." if lowest else "it picks a rank that isn't the best.",
+            "it picks rank 0 whatever the scores are.",
             seen,
-            f"Rank {winner} has the highest.",
+            "Print what you gathered. One possible cause: `[tensor] * n` is one tensor repeated "
+            "in the list, so each rank's score overwrites the one before.",
         )
+    if all(set(chosen) == {_first(min, scores)} for scores, chosen in played):
+        raise Wrong("it picks the lowest score.", seen, highest)
+    if all(min(scores) < 0 for scores, _ in lost):
+        advice = "It is right whenever every score is above zero."
+        raise Wrong("it goes wrong on negative scores.", seen, highest, advice)
+    if chosen[0] in trial.ranks and scores[chosen[0]] == max(scores):
+        raise Wrong("a tie goes to the wrong rank.", seen, "The lowest of them wins.")
+    raise Wrong("it picks a rank that isn't the best.", seen, highest)
+
+
+def _first(extreme: Callable[[list[float]], float], scores: list[float]) -> int:
+    return scores.index(extreme(scores))

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from ddpgrade.kit import Answer, Trial, Wrong, exercise
+from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, Mismatch, raised, refused
 from ddpgrade.kit.expect import expect, expect_type
 
@@ -54,14 +54,14 @@ def find_place(trial: Trial) -> None:
         raise Wrong("the node is wrong.", seen, "How many ranks come before each new node?")
 
 
-def _join(answer: Answer) -> float | None:
-    """How many ranks an all_reduce reaches afterwards; None if there is no group."""
+def _join(answer: Answer, number: int) -> int | None:
+    """The sum of the ranks' numbers, by an all_reduce afterwards; None if there is no group."""
     answer()
     if not dist.is_initialized():
         return None
-    count = torch.ones(1)
-    dist.all_reduce(count)
-    return count.item()
+    total = torch.tensor([number])
+    dist.all_reduce(total)
+    return int(total)
 
 
 @exercise(
@@ -77,12 +77,15 @@ def _join(answer: Answer) -> float | None:
 )
 def init_group(trial: Trial) -> None:
     nodes = trial.nodes if trial.world_size > 3 else 1
-    counts = trial.run(_join, nodes=nodes, init=False, crashes=BAD_JOINS).results
-    if None in counts:
+    numbers = PerRank(trial.randint(1, 2**40) for _ in trial.ranks)
+    totals = trial.run(_join, numbers, nodes=nodes, init=False, crashes=BAD_JOINS).results
+    if None in totals:
         raise Wrong(
             "there is no group when it returns.",
-            f"On rank {counts.index(None)}, dist.is_initialized() was False afterwards. "
+            f"On rank {totals.index(None)}, dist.is_initialized() was False afterwards. "
             "Join the group, and leave it open for the caller.",
         )
-    connected = set(counts) == {trial.world_size}
-    expect(connected, "the group doesn't connect the ranks.", "An all_reduce reached no one else.")
+    connected = totals == [sum(numbers)] * trial.world_size
+    expect(
+        connected, "the group doesn't connect the ranks.", "An all_reduce left some of them out."
+    )

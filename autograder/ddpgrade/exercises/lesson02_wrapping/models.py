@@ -16,6 +16,20 @@ def small_network(trial: Trial, width: int) -> nn.Module:
     return randomized(trial, model)
 
 
+def tied_network(trial: Trial, width: int) -> nn.Module:
+    """Like `small_network`, but in float64, with its first layer frozen and a weight used twice."""
+    first, second, third = (nn.Linear(width, width) for _ in range(3))
+    first.requires_grad_(False)
+    third.weight = second.weight
+    norm, last = nn.BatchNorm1d(width), nn.Linear(width, 2)
+    model = nn.Sequential(first, second, nn.Tanh(), third, nn.Tanh(), norm, last).double()
+    for parameter in randomized(trial, model).parameters():
+        parameter.data /= 3  # so that float32 can't hold its values
+    norm.register_buffer("samples_seen", torch.tensor(2**60 + trial.randint(0, 100) * 1024))
+    norm.register_buffer("scratch", torch.zeros(2), persistent=False)  # not in the state dict
+    return model
+
+
 def randomized(trial: Trial, model: nn.Module) -> nn.Module:
     """`model`, with new random values in every parameter and buffer."""
     for name, tensor in model.state_dict().items():
@@ -35,6 +49,24 @@ def gradients(model: nn.Module) -> Tensors:
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
+def identical(a: torch.Tensor, b: object) -> bool:
+    return isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b)
+
+
 def first_change(before: Tensors, after: Tensors) -> str | None:
     """The name of a tensor that isn't exactly what it was."""
-    return next((n for n in before if n not in after or not before[n].equal(after[n])), None)
+    return next((name for name in before if not identical(before[name], after.get(name))), None)
+
+
+def after_backward(model: nn.Module, batch: torch.Tensor, target: float) -> nn.Module:
+    """`model`, with the gradients of a loss on `batch`.
+
+    Without a target of its own, BatchNorm would give every rank one gradient for its bias.
+    """
+    batch = batch.to(next(model.parameters()).dtype)
+    nn.functional.mse_loss(model(batch), batch[:, :2] + target).backward()
+    return model
+
+
+def mean_of(by_rank: list[Tensors]) -> Tensors:
+    return {name: torch.stack([own[name] for own in by_rank]).mean(0) for name in by_rank[0]}

@@ -1,5 +1,6 @@
 """Choosing a rank's GPU, wrapping a model in DDP, and getting the model's own state back."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -129,7 +130,7 @@ def _wrap(answer: Answer, model: nn.Module, batch: Tensor, gpus: int) -> Wrapped
         seen = f"On rank {rank}, its .module is something else: a copy, or another wrapper."
         return Wrong("the wrapper doesn't hold the model that was passed in.", seen)
     state = models.snapshot(model)
-    wrapper(batch).square().mean().backward()
+    models.after_backward(wrapper, batch, rank)
     return WrappedModel(simulated_gpu(wrapper), where(wrapper), state, models.gradients(model))
 
 
@@ -168,12 +169,15 @@ BAD_WRAPS = [
 )
 def wrap_model(trial: Trial) -> None:
     width = trial.randint(3, 6)
-    networks = PerRank(models.small_network(trial, width) for _ in trial.ranks)
     batches = PerRank(trial.randn(size, width) for size in trial.uneven_sizes(4))
-    for cluster in ({}, _gpu_cluster(trial)):  # on the CPU first
+    for cluster, network in (
+        ({}, models.small_network),
+        (_gpu_cluster(trial), models.tied_network),
+    ):
         gpus = cluster.get("simulated_gpus", 0)
+        networks = PerRank(network(trial, width) for _ in trial.ranks)
         run = trial.run(_wrap, networks, batches, gpus, crashes=BAD_WRAPS, **cluster)
-        _judge_replicas(unless_wrong(run.results), models.snapshot(networks[0]))
+        _judge_replicas(unless_wrong(run.results), networks[0], batches)
     for rank, (replica, requests) in enumerate(zip(run.results, run.gpu_requests, strict=True)):
         given = f"{_on_cluster(run)}, rank {rank} was given cuda:{rank % gpus}"
         seen = f"{given}, and its model ended on {replica.place}."
@@ -187,9 +191,12 @@ def wrap_model(trial: Trial) -> None:
             )
 
 
-def _judge_replicas(replicas: list[WrappedModel], start: models.Tensors) -> None:
+def _judge_replicas(replicas: list[WrappedModel], model: nn.Module, batches: list[Tensor]) -> None:
+    """`model` is rank 0's, as it was given."""
+    start = models.snapshot(model)
     if name := models.first_change(start, replicas[0].state):
-        raise Wrong("it changes the model's values.", f"Rank 0's {name} is not what it was.")
+        seen = f"Rank 0's {name} has other values, or another dtype, than it came with."
+        raise Wrong("it changes the model's values.", seen)
     for rank, replica in enumerate(replicas):
         if name := models.first_change(start, replica.state):
             raise Wrong(
@@ -201,13 +208,23 @@ def _judge_replicas(replicas: list[WrappedModel], start: models.Tensors) -> None
             if not close(replica.gradients.get(name, []), gradient):
                 seen = f"After a backward pass, ranks 0 and {rank} hold different ones for {name}."
                 raise Wrong("the wrapper doesn't average gradients over all ranks.", seen)
+    alone = [models.after_backward(copy.deepcopy(model), b, r) for r, b in enumerate(batches)]
+    for name, mean in models.mean_of(list(map(models.gradients, alone))).items():
+        expect(
+            close(replicas[0].gradients.get(name, []), mean, 1e-3),
+            "the wrapped model doesn't get the gradients that it should.",
+            f"After a backward pass, that of {name} isn't the mean of what the ranks would get "
+            "alone. Does it change anything about the model but its device?",
+        )
 
 
-def _states(answer: Answer, cases: list[tuple[nn.Module, bool]]) -> list[dict[str, Any] | str]:
-    """The state dicts that the answer returns on rank 0. Anything else is put into words."""
+def _states(
+    answer: Answer, cases: list[tuple[nn.Module, bool]], caller: int
+) -> list[dict[str, Any] | str]:
+    """The state dicts that the answer returns on rank `caller`. Anything else is put into words."""
     given = [DDP(model) if wrapped else model for model, wrapped in cases]
     # One rank asks alone, as it would before saving, so a collective in the answer shows up.
-    states = [answer(model) for model in given if dist.get_rank() == 0]
+    states = [answer(model) for model in given if dist.get_rank() == caller]
     return [dict(state) if isinstance(state, Mapping) else _described(state) for state in states]
 
 
@@ -232,13 +249,19 @@ BAD_UNWRAPS = [
 def plain_state_dict(trial: Trial) -> None:
     width = trial.randint(3, 6)
     layers = OrderedDict[str, Any](module=nn.Linear(width, width), head_module=nn.Linear(width, 1))
-    usual = models.small_network(trial, width)
     awkward = models.randomized(trial, nn.Sequential(layers))
-    cases = [(usual, True), (usual, False), (awkward, True), (awkward, False)]
-    states = trial.run(_states, cases, crashes=BAD_UNWRAPS).results[0]
+    nested = nn.Sequential(OrderedDict(module=models.small_network(trial, width)))
+    kinds = {
+        models.small_network(trial, width): "",
+        awkward: " with layers called module and head_module",
+        nested: " whose only layer is called module",
+        models.tied_network(trial, width): " in float64, with a weight that two layers share",
+    }
+    cases = [(model, wrapped) for model in kinds for wrapped in (True, False)]
+    caller = trial.ranks[-1] if trial.world_size % 2 else 0
+    states = trial.run(_states, cases, caller, crashes=BAD_UNWRAPS).results[caller]
     for (model, wrapped), state in zip(cases, states, strict=True):
-        given = "Given a wrapped model" if wrapped else "Given a plain model"
-        given += " with layers called module and head_module" if model is awkward else ""
+        given = f"On rank {caller}, given a {'wrapped' if wrapped else 'plain'} model{kinds[model]}"
         if isinstance(state, str):
             raise Wrong("it must return a state dict.", f"{given}, it returned {state}.")
         keys, own = list(state), model.state_dict()
@@ -248,10 +271,10 @@ def plain_state_dict(trial: Trial) -> None:
                 raise Wrong("the keys still have the wrapper's prefix.", *seen)
             if set(keys) == {name for name, _ in model.named_parameters()}:
                 raise Wrong("the buffers are missing.", *seen)
-            expect(model is awkward, "the keys aren't the model's own.", *seen)
+            expect(model in (awkward, nested), "the keys aren't the model's own.", *seen)
             expect(not wrapped, "it removes more than the wrapper's prefix.", *seen)
             raise Wrong("it takes a plain model for a wrapper.", *seen)
         for name, value in state.items():
-            if not isinstance(value, Tensor) or not torch.equal(value, own[name]):
-                evidence = f"{given}, {name} is {brief(value)}, and doesn't equal the model's."
+            if not models.identical(own[name], value):
+                evidence = f"{given}, {name} is {brief(value)}, and isn't exactly the model's."
                 raise Wrong("the keys are right, but not the values.", evidence)

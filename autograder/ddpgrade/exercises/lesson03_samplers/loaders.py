@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,10 +17,12 @@ from ddpgrade.exercises.lesson03_samplers.sampler import shown
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, raised
 from ddpgrade.kit.expect import expect, unless_wrong
+from ddpgrade.kit.trial import tampered
 from ddpgrade.kit.words import brief, listed
 
 Batches = list[list[int]]  # one rank's samples in an epoch
 
+FOREIGN_BATCHES = "the loader must yield batches of the dataset's items."
 SHUFFLED_TWICE = Crash(
     raised("mutually exclusive with shuffle"),
     "the loader is given both a sampler and shuffle=True.",
@@ -29,9 +31,10 @@ SHUFFLED_TWICE = Crash(
 )
 
 
-def _two_epochs(answer: Answer, size: int, batch_size: int) -> list[Batches] | Wrong:
+def _two_epochs(answer: Answer, size: int, batch_size: int, first: int) -> list[Batches] | Wrong:
+    """The labels of each batch. The dataset's labels count up from `first`."""
     torch.manual_seed(9000 + dist.get_rank())  # the global generator must not matter
-    loader = answer(TensorDataset(torch.zeros(size, 2), torch.arange(size)), batch_size)
+    loader = answer(TensorDataset(torch.zeros(size, 2), first + torch.arange(size)), batch_size)
     if not isinstance(loader, DataLoader):
         what = "None" if loader is None else f"a {type(loader).__name__}"
         return Wrong("it must return a DataLoader.", f"It returned {what}.")
@@ -47,7 +50,7 @@ def _two_epochs(answer: Answer, size: int, batch_size: int) -> list[Batches] | W
                     batches.append(labels.tolist())
                 case _:
                     seen = f"The items are (input, label) pairs, and one batch was {brief(batch)}."
-                    return Wrong("the loader must yield batches of the dataset's items.", seen)
+                    return Wrong(FOREIGN_BATCHES, seen)
     return epochs
 
 
@@ -63,19 +66,31 @@ def _two_epochs(answer: Answer, size: int, batch_size: int) -> list[Batches] | W
 def make_loader(trial: Trial) -> None:
     ranks, batch_size = trial.world_size, trial.randint(4, 6)
     # One sample past a full step, where shards without padding differ in their step counts.
-    cases = [(ranks * batch_size * 4 + 1, batch_size), (ranks * 24, 7)]
+    sizes = [(ranks * batch_size * 4 + 1, batch_size), (ranks * 24, 7)]
+    label = trial.randint(1000, 10**9)
+    cases = [(size, batch_size, label) for size, batch_size in sizes]
     by_case = trial.run_each(_two_epochs, cases, crashes=[SHUFFLED_TWICE])
-    for (size, batch_size), by_rank in zip(cases, by_case, strict=True):
+    for (size, batch_size), by_rank in zip(sizes, by_case, strict=True):
         setting = f"With {size} samples, {ranks} ranks and batch_size={batch_size}"
-        by_epoch = zip(*unless_wrong(by_rank), strict=True)
-        first, second = (_judge_epoch(setting, size, batch_size, epoch) for epoch in by_epoch)
+        first, second = (
+            _judge_epoch(setting, size, batch_size, [_indices(own, label, size) for own in epoch])
+            for epoch in zip(*unless_wrong(by_rank), strict=True)
+        )
         for rank, (before, after) in enumerate(zip(first, second, strict=True)):
-            # The last may be padding, which is out of order even without a shuffle.
-            if after[:-1] == sorted(after[:-1]):
-                raise Wrong("it doesn't shuffle.", f"{setting}, rank {rank} read {shown(after)}.")
+            for read in (before, after):
+                # The last may be padding, which is out of order even without a shuffle.
+                seen = f"{setting}, rank {rank} read {shown(read)}."
+                expect(read[:-1] != sorted(read[:-1]), "it doesn't shuffle.", seen)
             if before == after or (ranks > 1 and set(before) == set(after)):
                 seen = f"{setting}, rank {rank} read the same samples in epochs 0 and 1."
                 raise Wrong("the shards don't change with set_epoch.", seen)
+
+
+def _indices(labels: Batches, first: int, size: int) -> Batches:
+    """The positions in the dataset of the samples with these labels."""
+    known = all(label in range(first, first + size) for label in chain(*labels))
+    expect(known, FOREIGN_BATCHES, "A batch held a label that no item has.")
+    return [[label - first for label in batch] for batch in labels]
 
 
 def _judge_epoch(
@@ -127,20 +142,33 @@ class _Stream:
     """An iterable with neither a length nor positions. Without `items`, it seems endless."""
 
     items: list[str] | None = None
+    starts: int = 0  # how often its first item was asked for
 
     def __iter__(self) -> Iterator[str]:
+        self.starts += 1
         yield from _endless() if self.items is None else self.items
+
+
+class Pass(NamedTuple):
+    """What one reader yielded in an epoch, and how often it started the stream for that."""
+
+    items: list[Any]
+    starts: int
 
 
 @dataclass
 class _TwoPasses(IterableDataset[Any]):
     """One item from each worker: two passes over every shard. So the workers start only once."""
 
-    shards: list[Iterable[Any]]
+    shards: list[tuple[Iterable[Any], _Stream]]
     limit: int  # a shard may never end
 
     def __iter__(self) -> Iterator[Any]:
-        yield [[list(islice(shard, self.limit)) for _ in range(2)] for shard in self.shards]
+        yield [[self._one_pass(*shard) for _ in range(2)] for shard in self.shards]
+
+    def _one_pass(self, shard: Iterable[Any], stream: _Stream) -> Pass:
+        stream.starts = 0
+        return Pass(list(islice(shard, self.limit)), stream.starts)
 
 
 def _leave_the_group(worker_id: int) -> None:
@@ -158,7 +186,9 @@ def _read(answer: Answer, streams: list[list[str]], workers: int) -> list[Any] |
     if not isinstance(endless, IterableDataset):
         return Wrong("it must be an IterableDataset.", "Otherwise a loader tries to index it.")
     next(iter(endless), None)
-    passes = _TwoPasses([answer(_Stream(items)) for items in streams], 2 * len(streams[0]))
+    passes = _TwoPasses(
+        [(answer(stream), stream) for stream in map(_Stream, streams)], 2 * len(streams[0])
+    )
     return list(DataLoader(passes, None, num_workers=workers, worker_init_fn=_leave_the_group))
 
 
@@ -209,17 +239,27 @@ def stream_shard(trial: Trial) -> None:
     workers = 3 if ranks == 2 else 2  # unlike the world size, so that a mix-up shows
     full = ranks * workers * trial.randint(3, 4)
     sizes = full, full + 1, full + ranks, full + ranks * workers - 1, 1
-    streams = [[f"line {number}" for number in trial.randperm(size)] for size in sizes]
+    start = trial.randint(100, 10**5)
+    streams = [[f"line {start + number}" for number in trial.randperm(size)] for size in sizes]
+    streams.append([*streams[0][:ranks], "", *streams[0][ranks + 1 :]])  # an item that is falsy
     by_count = trial.run_each(_read, [(streams, 0), (streams, workers)], crashes=BROKEN_STREAMS)
     for count, by_rank in zip((0, workers), map(unless_wrong, by_count), strict=True):
+        if any(len(own) != max(count, 1) for own in by_rank):
+            raise tampered()
         for case, items in enumerate(streams):
             setting = f"With a stream of {len(items)}, {ranks} ranks and num_workers={count}"
-            first, second = ([[w[case][turn] for w in own] for own in by_rank] for turn in (0, 1))
+            setting += ' (one item is "")' * ("" in items)
+            first, second = (
+                [[worker[case][turn].items for worker in own] for own in by_rank] for turn in (0, 1)
+            )
             _judge_pass(setting, items, first)
             if any(chain(*first)) and not any(chain(*second)):
                 seen = f"{setting}, only the first epoch had data. Start the stream anew each time."
                 raise Wrong("the second pass is empty.", seen)
             _judge_pass(f"{setting}, on the second pass", items, second)
+            starts = max(each.starts for worker in chain(*by_rank) for each in worker[case])
+            seen = f"{setting}, a reader started it {starts} times in one epoch."
+            expect(starts <= 1, "it goes through the stream more than once.", seen)
 
 
 def _judge_pass(setting: str, items: list[str], hands: list[list[list[Any]]]) -> None:
@@ -243,7 +283,8 @@ def _judge_pass(setting: str, items: list[str], hands: list[list[list[Any]]]) ->
                 "the ranks get different numbers of batches.",
                 f"{setting}, the ranks' readers yielded {listed(counts)} items.",
                 f"At batch_size={batch_size} that is {listed(steps)} batches, and training would "
-                "hang. What should happen to an unfinished round?",
+                "hang.",
+                "What should happen to an unfinished round?" if len(items) % readers else "",
             )
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from ddpgrade.kit import Answer, PerRank, Trial, Wrong, exercise
+from ddpgrade.kit import Answer, Trial, Wrong, exercise
 from ddpgrade.kit.crashes import Crash, raised
 from ddpgrade.kit.expect import expect, expect_type
 from ddpgrade.kit.words import brief, counted, listed
@@ -54,6 +54,7 @@ def _prepare_rank() -> None:
 
     patch("torch.utils.data:DistributedSampler.__iter__", lambda _: refuse)
     torch.manual_seed(9000 + dist.get_rank())  # the global generator must not matter
+    torch.rand(1)  # so that seeding it again doesn't put it back
 
 
 class _Iterator:
@@ -86,30 +87,46 @@ def _scattered(trial: Trial, size: int) -> list[int]:
 )
 def deal_indices(trial: Trial) -> None:
     ranks = trial.world_size
-    lists = [_scattered(trial, size) for size in (3 * ranks, trial.randint(2, 4) * ranks + 1, 1)]
-    cases = [(indices, PerRank(trial.ranks), ranks) for indices in lists]
-    by_case = trial.run_each(_call_step, cases, crashes=[BORROWED])
-    for indices, outcomes in zip(lists, by_case, strict=True):
-        hands, size = [hand for hand, _, _ in outcomes], len(indices)
-        expect_type(hands, list)
-        for rank, hand in enumerate(hands):
-            _expect_ints(hand)
-            unpadded = _torch_shard(size * ranks, ranks, rank, shuffle=False)
-            positions = [position for position in unpadded if position < size]
-            expected = [indices[position] for position in positions]
-            if hand == expected:
-                continue
-            seen = f"From {shown(indices)}, rank {rank} of {ranks} took {shown(hand)}."
-            expect(hand != positions, "it returns positions, not the items that stand there.", seen)
-            if ranks > 1 and all(other == hand for other in hands):
-                raise Wrong("every rank gets the same items.", seen, "Where should each start?")
-            if ranks > 1 and [index for other in hands for index in other] == indices:
-                raise Wrong("it cuts the list into blocks.", seen, "Deal one item at a time.")
-            if ranks > 1 and hand == [index for index in indices if index % ranks == rank]:
-                raise Wrong("it deals by value, not by position.", seen)
-            if hand == expected[:-1]:
-                raise Wrong("the last round isn't dealt.", seen, f"It lacks {expected[-1]}.")
-            raise Wrong("a rank gets the wrong items.", seen, f"Its share is {shown(expected)}.")
+    deals = [(_scattered(trial, n), ranks) for n in (3 * ranks, trial.randint(2, 4) * ranks + 1, 1)]
+    deals.append((_scattered(trial, 2 * ranks + 1) * 2, ranks + 2))  # repeats, as after padding
+    # Every process works out every hand, so only the arguments can say whose it is.
+    cases = [(indices, rank, players) for indices, players in deals for rank in range(players)]
+    by_case = iter(trial.run_each(_call_step, cases, crashes=[BORROWED]))
+    for indices, players in deals:
+        hands = []
+        for rank, outcomes in enumerate(islice(by_case, players)):
+            copies = [hand for hand, _, _ in outcomes]
+            expect_type(copies, list)
+            _expect_ints([index for hand in copies for index in hand])
+            expect(
+                all(hand == copies[0] for hand in copies),
+                "its result depends on the process that calls it.",
+                f"deal_indices({shown(indices)}, {rank}, {players}) returned "
+                f"{listed(map(shown, copies))}. The arguments alone must decide it.",
+            )
+            hands.append(copies[0])
+        _judge_hands(indices, hands)
+
+
+def _judge_hands(indices: list[int], hands: list[list[int]]) -> None:
+    size, ranks = len(indices), len(hands)
+    for rank, hand in enumerate(hands):
+        unpadded = _torch_shard(size * ranks, ranks, rank, shuffle=False)
+        positions = [position for position in unpadded if position < size]
+        expected = [indices[position] for position in positions]
+        if hand == expected:
+            continue
+        seen = f"From {shown(indices)}, rank {rank} of {ranks} took {shown(hand)}."
+        expect(hand != positions, "it returns positions, not the items that stand there.", seen)
+        if ranks > 1 and all(other == hand for other in hands):
+            raise Wrong("every rank gets the same items.", seen, "Where should each start?")
+        if ranks > 1 and [index for other in hands for index in other] == indices:
+            raise Wrong("it cuts the list into blocks.", seen, "Deal one item at a time.")
+        if ranks > 1 and hand == [index for index in indices if index % ranks == rank]:
+            raise Wrong("it deals by value, not by position.", seen)
+        if hand == expected[:-1]:
+            raise Wrong("the last round isn't dealt.", seen, f"It lacks {expected[-1]}.")
+        raise Wrong("a rank gets the wrong items.", seen, f"Its share is {shown(expected)}.")
 
 
 @exercise(
@@ -125,12 +142,14 @@ def deal_indices(trial: Trial) -> None:
 def even_out(trial: Trial) -> None:
     ranks, rounds = trial.world_size, trial.randint(2, 3)
     sizes = [rounds * ranks + extra for extra in (*range(1, ranks), 0)] + [2, 1]
-    cases = [(_scattered(trial, size), ranks, drop) for size in sizes for drop in (False, True)]
+    lists = [(_scattered(trial, size), ranks) for size in sizes]
+    lists += [(_scattered(trial, ranks + 1) * 2, ranks + 3), (_scattered(trial, 2), 2 * ranks + 3)]
+    cases = [(indices, ranks, drop) for indices, ranks in lists for drop in (False, True)]
     by_case = trial.run_each(_call_step, cases, crashes=[BORROWED])
-    for (indices, _, drop_last), outcomes in zip(cases, by_case, strict=True):
+    for (indices, ranks, drop_last), outcomes in zip(cases, by_case, strict=True):
         expect_type([result for result, _, _ in outcomes], list)
         options: dict[str, Any] = {"shuffle": False, "drop_last": drop_last}
-        shards = [_torch_shard(len(indices), ranks, rank, **options) for rank in trial.ranks]
+        shards = [_torch_shard(len(indices), ranks, rank, **options) for rank in range(ranks)]
         expected = [indices[position] for turn in zip(*shards, strict=True) for position in turn]
         call = f"even_out({shown(indices)}, {ranks}, drop_last={drop_last})"
         for result, given, _ in outcomes:
@@ -209,7 +228,7 @@ def epoch_order(trial: Trial) -> None:
         raise Wrong("it is a shuffle, but not torch's.", seen, torchs)
 
 
-EPOCHS = (None, None, 4, 1)  # what set_epoch is given before each pass; None for no call
+EPOCHS = (None, None, 4, 1, 0)  # what set_epoch is given before each pass; None for no call
 BROKEN_SAMPLERS = [
     Crash(
         raised("returned non-iterator"),
@@ -260,7 +279,9 @@ def shard_sampler(trial: Trial) -> None:
         (ranks * 6, {"seed": seed}),
         (uneven, {}),
         (ranks * 7 - 1, {"seed": seed, "drop_last": True}),
+        (ranks * 5, {"seed": seed, "drop_last": True}),
         (1, {}),
+        (1, {"drop_last": True}),
     ]
     by_case = trial.run_each(_sample, cases, crashes=BROKEN_SAMPLERS)
     for (size, options), outcomes in zip(cases, by_case, strict=True):
