@@ -28,7 +28,7 @@ pytestmark = [needs_root, pytest.mark.slow]
 DOCKERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]
 GRADE = f"{sys.executable} -c 'from ddpgrade.cli import app; app()' grade {LESSON}"
 LOOK_AROUND = """\
-import json, os, psutil, socket, subprocess, time
+import glob, json, os, psutil, socket, subprocess, time
 
 def works(action):
     try:
@@ -43,12 +43,10 @@ for folder in ("/tmp", "/var/tmp", "/dev/shm", "/tmp/closed/open"):
 subprocess.run(["ipcmk", "-Q"])
 subprocess.run("setsid sleep 600 &", shell=True, stdout=subprocess.DEVNULL)
 open(f"/tmp/here-{uid}", "w").close()
-def wait_for_both(prefix):
-    while sum(name.startswith(prefix) for name in os.listdir("/tmp")) < 2:
-        time.sleep(0.05)
-wait_for_both("here-")
+while len(glob.glob("/tmp/here-*")) < 2:
+    time.sleep(0.05)
 others = [each for each in psutil.process_iter() if each.uids().real != uid]
-theirs = [e.path for e in os.scandir("/tmp") if e.stat().st_uid != uid and e.name != "closed"]
+theirs = [e.path for e in os.scandir("/tmp") if e.stat().st_uid not in (0, uid)]
 seen = {
     "uid": uid,
     "groups": [os.getgid() - uid, *os.getgroups()],
@@ -62,8 +60,8 @@ seen = {
 }
 print("SEEN", json.dumps(seen))
 open(f"/tmp/done-{uid}", "w").close()
-wait_for_both("done-")
-time.sleep(1)
+while len(glob.glob("/tmp/done-*")) < len(glob.glob("/tmp/here-*")):
+    time.sleep(0.05)
 """
 
 
