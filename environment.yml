@@ -38,6 +38,7 @@ dependencies:
   - tomlkit>=0.13
   - traitlets>=5.4
   - typer>=0.15
+  - python-tzdata>=2024.1
   - pip
   - pip:
       - --editable .

@@ -6,10 +6,13 @@ from nbgrader.converters import GenerateAssignment
 from nbgrader.preprocessors import SaveCells
 
 from ddpgrade.classroom.gradebook.formgrader import show_penalties
+from ddpgrade.classroom.term.nbgrader_times import set_up_nbgrader
 from ddplab.course import activate
 
 # `.venv/bin/nbgrader` needs `alembic` on PATH to create a gradebook, and lessons need `torchrun`.
 activate()
+# nbgrader reads a misspelt zone as UTC, and knows nothing of term.toml. See docs/term.md.
+set_up_nbgrader(__file__)
 
 c = get_config()  # noqa: F821
 
@@ -25,7 +28,7 @@ if zmq.has("curve") and hasattr(KernelManager, "transport_encryption"):
 
 # docs/grading.md describes these, and the limits that c.Sandbox sets.
 ours = "ddpgrade.classroom.preprocessors"
-c.GenerateAssignment.preprocessors = [
+c.GenerateAssignment.preprocessors = [f"{ours}.SetPoints"] + [
     f"{ours}.SaveCellsAtAnyTime" if step is SaveCells else step
     for step in GenerateAssignment.preprocessors.default()
 ]

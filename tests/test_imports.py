@@ -96,7 +96,8 @@ def libraries(*patterns):
 
 def test_the_packages_declare_just_what_they_import():
     imported = libraries("helpers/**/*.py", "autograder/**/*.py", "nbgrader_config.py")
-    assert imported | {"scikit-learn"} == RUNTIME  # of which `ddplab.data` reads one file
+    # `ddplab.data` reads one file of the first, and zoneinfo reads the second.
+    assert imported | {"scikit-learn", "tzdata"} == RUNTIME
 
 
 def test_the_extras_declare_just_what_tests_tools_and_benchmarks_add():
@@ -115,7 +116,8 @@ def test_every_dependency_is_pinned_within_its_range():
 
 def test_the_conda_environment_has_the_same_dependencies_and_ranges():
     text = (REPOSITORY / "environment.yml").read_text().partition("dependencies:")[2]
-    listed = set(re.findall(r"(?m)^  - (\S+>=\S+)$", text.replace("matplotlib-base", "matplotlib")))
+    text = text.replace("matplotlib-base", "matplotlib").replace("python-tzdata", "tzdata")
+    listed = set(re.findall(r"(?m)^  - (\S+>=\S+)$", text))
     (torch,) = (line for line in PROJECT["dependencies"] if Requirement(line).name == "torch")
     assert listed == set(PROJECT["dependencies"]) - {torch}
     assert re.search(r"pytorch-cpu=(\S+)", text)[1] in Requirement(torch).specifier

@@ -45,10 +45,32 @@ def release(
 ) -> None:
     """Generate the student versions in notebooks/, and put the tests in the gradebook."""
     from ddpgrade.classroom.release.generate import release_lessons
+    from ddpgrade.classroom.release.withdraw import withdraw_stale_lessons
+    from ddpgrade.classroom.term.due import due_line
 
     with _current_course() as course:
         for name, folder in release_lessons(course, course.select([lesson] if lesson else [])):
             print(f"Released {name} to {folder}")
+            with course.gradebook() as book:
+                print(f"  {due_line(course, book, name)}")
+        for name, folder in withdraw_stale_lessons(course):
+            print(f"Withdrew {name}, which isn't taught, to {folder}")
+
+
+@app.command()
+def due(
+    lesson: Annotated[str | None, typer.Argument(help="Show all lessons if left out.")] = None,
+    time: Annotated[
+        str | None, typer.Argument(help='The new date: "2027-03-14 23:59 Europe/Berlin".')
+    ] = None,
+    student: Annotated[str | None, typer.Option(help="This student's own date.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Take the date away.")] = False,
+) -> None:
+    """Show or set a lesson's due date, or give one student an extension."""
+    from ddpgrade.classroom.term.command import due
+
+    with _current_course() as course:
+        _echo(due(course, lesson, time, student, remove))
 
 
 @app.command()
@@ -249,9 +271,12 @@ def _current_course() -> Iterator["Course"]:
     from sqlalchemy.exc import DatabaseError
 
     from ddpgrade.classroom.course import Course, CourseError
+    from ddpgrade.classroom.release.points import refuse_unknown_tests
 
     try:
-        yield Course.open(Path.cwd())
+        course = Course.open(Path.cwd())
+        refuse_unknown_tests(course)
+        yield course
     except (CourseError, OSError) as error:
         typer.echo(f"ddpgrade: {error}", err=True)
         raise typer.Exit(1) from error

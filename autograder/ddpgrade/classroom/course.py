@@ -51,6 +51,12 @@ def unusable_id(student_id: str) -> str | None:
     return None
 
 
+def allow_imports_from(root: Path) -> None:
+    """Let the settings name a module in the course's folder, such as a late rule."""
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+
+
 @dataclass(frozen=True)
 class Course:
     """A folder with an nbgrader_config.py, and the settings that apply to it."""
@@ -68,9 +74,7 @@ class Course:
         if _WILDCARDS & set(str(root)):
             raise CourseError(f"nbgrader reads * ? and [ in a path as wildcards. Move {root}.")
 
-        # As for `nbgrader`, the settings may name a module in this folder, such as a late rule.
-        if str(root) not in sys.path:
-            sys.path.append(str(root))
+        allow_imports_from(root)
 
         # Read the files that `nbgrader` reads, so that both use one gradebook.
         config = Config()

@@ -14,6 +14,7 @@ from nbgrader.preprocessors import NbGraderPreprocessor, SaveCells
 
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
 from ddpgrade.classroom.release.added_exercises import refuse_broken_checks
+from ddpgrade.classroom.release.points import points_in_force, show_points
 
 Resources = dict[str, Any]
 
@@ -86,6 +87,20 @@ class GradeSubmission(NbGraderPreprocessor):
             write_grades.enter_submission(course, book, lesson, student, time)
             write_grades.enter_scores(course, book, lesson, student, name, nb)
             deadline(course, book, lesson, student)  # This hands nbgrader an earlier extension.
+        return nb, resources
+
+
+class SetPoints(NbGraderPreprocessor):
+    """Gives the tests the points that term.toml sets, and makes the headings show their points."""
+
+    def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
+        course = Course(Path(CourseDirectory(config=self.config).root), self.config)
+        points = points_in_force(course, resources["nbgrader"]["assignment"])
+        for cell in nb.cells:
+            marks = cell.metadata.get("nbgrader", {})
+            if marks.get("grade_id") in points:
+                marks["points"] = points[marks["grade_id"]]
+        show_points(nb)
         return nb, resources
 
 

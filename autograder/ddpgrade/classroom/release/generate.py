@@ -12,6 +12,8 @@ from ddpgrade.classroom.release.added_exercises import refuse_broken_checks
 from ddpgrade.classroom.release.convert import convert
 from ddplab.course.atomic import remove_drafts, replace_folder
 
+_SET_POINTS = "ddpgrade.classroom.preprocessors.SetPoints"
+
 
 def student_files(course: Course, lesson: str) -> dict[Path, bytes]:
     """The files of the lesson's student version, by relative path. Nothing is changed."""
@@ -52,6 +54,10 @@ def _generate(course: Course, lesson: str, *, gradebook: bool) -> dict[Path, byt
         config = copy.deepcopy(course.config)
         config.GenerateAssignment.no_database = not gradebook
         config.SaveCells.enabled = gradebook
+        # An instructor's own list of steps may lack this one, and term.toml holds all the same.
+        steps = config.GenerateAssignment.get("preprocessors")
+        if isinstance(steps, list) and _SET_POINTS not in steps:
+            steps.insert(0, _SET_POINTS)
         directory = course.directory(assignment_id=lesson, release_directory=staging)
         try:
             convert(GenerateAssignment(coursedir=directory, config=config))

@@ -25,7 +25,7 @@ def read_term(root: Path, lessons: Collection[str]) -> Term:
         if name not in lessons:
             raise CourseError(
                 f"{TERM_FILE} names the lesson {name!r}, which has no master. "
-                + advice(name, lessons, "lessons")
+                "Correct the name, or take it out of the file. " + advice(name, lessons, "lessons")
             )
     return term
 
