@@ -101,9 +101,12 @@ class Course:
     @property
     def term(self) -> "Term":
         """The settings in term.toml as it is now, or the defaults if there is no such file."""
-        from ddpgrade.classroom.term.settings_file import read_term
+        from ddpgrade.classroom.term.settings_file import BadSettings, read_term
 
-        return read_term(self.root, self.all_lessons())
+        try:
+            return read_term(self.root / TERM_FILE, self.all_lessons())
+        except BadSettings as error:
+            raise CourseError(f"{TERM_FILE}: {error}") from error
 
     @property
     def stamp_zone(self) -> tzinfo:

@@ -1,12 +1,16 @@
 """Due dates and extensions, whether they are set with our tools or with nbgrader's."""
 
+import re
+import shutil
+import subprocess
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from nbgrader.apps.api import NbGraderAPI
 
 from ddpgrade.classroom.course import Course, CourseError
 from ddpgrade.classroom.term.due import deadline, extensions, set_due
-from tests.classroom.tiny_course import LESSON, ready_course
+from tests.classroom.tiny_course import LESSON, REPOSITORY, configure, ddpgrade, ready_course
 
 DUE, DAY = datetime(2027, 3, 14, 22, 59, tzinfo=UTC), timedelta(days=1)
 SETTINGS = f"""\
@@ -19,9 +23,14 @@ due = "2027-03-14 23:59"  # a Sunday
 """
 
 
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    return ready_course(tmp_path_factory.mktemp("due") / "course")
+
+
 @pytest.fixture
-def course(tmp_path):
-    root = ready_course(tmp_path / "course")
+def course(template, tmp_path):
+    root = shutil.copytree(template, tmp_path / "course")
     (root / "term.toml").write_text(SETTINGS)
     return Course.open(root)
 
@@ -82,3 +91,95 @@ def test_an_extension_holds_before_and_after_the_submission(course):
     assert in_force(course, "ada") == DUE + 5 * DAY
     set_due(course, LESSON, None, "ada")
     assert in_force(course, "ada") == DUE
+
+
+def test_the_command_sets_shows_and_removes(course):
+    root, later = course.root, "2027-03-29 12:00"
+    with course.gradebook() as book:
+        book.add_student("ada", email="ada@example.edu")
+    lessons = f"{LESSON} is due 2027-03-14 23:59 Europe/Berlin"
+
+    extended = ddpgrade(root, "due", LESSON, later, "--student", "ADA").stdout
+    assert extended == f"{lessons}, with 1 extension.\n  ada: {later} Europe/Berlin\n"
+    assert ddpgrade(root, "due", LESSON).stdout == extended
+    assert in_force(course, "ada") == datetime(2027, 3, 29, 10, tzinfo=UTC)
+
+    for arguments, cause in [
+        ([later, "--student", "adda"], "not on the roster"),
+        (["2026-03-29 12:00", "--student", "ada"], "can't end before"),
+        ([f"{later} Europe/Berln"], "Did you mean Europe/Berlin?"),
+        ([later, "--remove"], "not both"),
+        ([""], "is no time"),
+    ]:
+        done = ddpgrade(root, "due", LESSON, *arguments)
+        assert done.exit_code == 1 and cause in done.stderr
+    assert ddpgrade(root, "due", LESSON).stdout == extended
+
+    ddpgrade(root, "due", LESSON, "--student", "ada", "--remove")
+    assert ddpgrade(root, "due").stdout == f"{lessons}.\n"
+    assert ddpgrade(root, "due", LESSON, "--remove").stdout == f"{LESSON} has no due date.\n"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        None,
+        (REPOSITORY / "term.toml").read_text(),
+        "out_of = 10 # no line end",
+        f"lessons.{LESSON}.out_of = 10\n\n[late]\nrule = 'zero'\n",
+        f"lessons = {{ {LESSON} = {{ out_of = 10 }} }}\n",
+        f"[lessons.{LESSON}.points]\ndouble = 1\n",
+    ],
+)
+def test_a_date_is_added_to_the_file_however_it_is_laid_out(course, before):
+    file = course.root / "term.toml"
+    file.unlink() if before is None else file.write_text(before)
+    others = {"lessons": {LESSON: {"due"}}}
+    expected = course.term.model_dump(exclude=others)
+    expected["lessons"].setdefault(LESSON, {"out_of": None, "points": {}})
+
+    set_due(course, LESSON, DUE)
+
+    assert course.term.due(LESSON) == DUE and course.term.model_dump(exclude=others) == expected
+    assert set(re.findall("#.*", before or "")) <= set(re.findall("#.*", file.read_text()))
+
+
+def test_nbgraders_gradebook_and_formgrader_read_times_strictly(course):
+    for text, hour in [("+01:00", 22), ("+0200", 21), ("CET", 22), ("", 22), ("UTC", 23)]:
+        set_in_gradebook(course, f"2027-03-14 23:59:00 {text}")
+        assert in_force(course) == DUE.replace(hour=hour)
+    with pytest.raises(ValueError, match="Europe/Berln"):
+        set_in_gradebook(course, "2027-03-14 23:59:00 Europe/Berln")
+
+    (course.root / "term.toml").write_text(SETTINGS.replace("03-14 23:59", "03-28 03:30"))
+    row = NbGraderAPI(course.directory(), config=course.config).get_assignment(LESSON)
+    assert row["display_duedate"] == "2027-03-28 03:30 Europe/Berlin"
+    set_in_gradebook(course, f"{row['duedate_notimezone']} {row['duedate_timezone']}")  # Save
+    assert in_force(course) == datetime(2027, 3, 28, 1, 30, tzinfo=UTC)
+
+
+def test_nbgrader_reads_the_time_that_an_exchange_in_another_zone_wrote(course):
+    configure(course.root, 'c.Exchange.timezone = "America/Chicago"')
+    (course.root / "timestamp.txt").write_text("2027-01-14 16:59:00.000000 CST")
+    read = Course.open(course.root).layout.get_existing_timestamp(str(course.root))
+    assert read == datetime(2027, 1, 14, 22, 59)
+
+
+@pytest.mark.slow
+def test_nbgraders_command_sets_the_true_time_or_refuses(course):
+    def add(zone):
+        command = [
+            "nbgrader",
+            "db",
+            "assignment",
+            "add",
+            LESSON,
+            f"--duedate=2027-04-01 9:00 {zone}",
+        ]
+        return subprocess.run(command, cwd=course.root, capture_output=True, text=True)
+
+    assert "is due 2027-04-01 16:00 Europe/Berlin" in add("-0500").stderr
+    refused = add("Europe/Berln")
+    assert refused.returncode == 1 and "Traceback" not in refused.stderr
+    assert "Did you mean Europe/Berlin?" in refused.stderr
+    assert course.term.due(LESSON) == in_force(course) == datetime(2027, 4, 1, 14, tzinfo=UTC)

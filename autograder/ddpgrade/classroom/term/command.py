@@ -64,7 +64,7 @@ def _student(course: Course, given: str, lesson: str) -> tuple[str, list[str]]:
         has_roster = any(one.email or one.last_name or not one.submissions for one in book.students)
     if has_roster:
         raise CourseError(
-            f"{given!r} is not on the roster. Check the id, or add them with `ddpgrade roster FILE`."
+            f"{given!r} is not on the roster. Check the id, or run `ddpgrade roster FILE` first."
         )
     return given, [f"There is no roster to check the id {given!r} against."]
 

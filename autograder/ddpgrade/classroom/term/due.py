@@ -117,7 +117,8 @@ def _submission(book: Gradebook, lesson: str, student: str) -> Any:
 def _write_to_file(course: Course, lesson: str, due: datetime | None) -> None:
     from ddpgrade.classroom.term.settings_file import write_due
 
-    write_due(course.root, lesson, shown(due, course.term.zone) if due else None)
+    zone = course.term.zone
+    write_due(course.root / TERM_FILE, lesson, shown(due, zone) if due else None)
 
 
 def _write_to_gradebook(book: Gradebook, lesson: str, due: datetime | None) -> None:

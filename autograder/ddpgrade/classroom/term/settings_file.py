@@ -10,7 +10,6 @@ from typing import Any
 from charset_normalizer import from_bytes
 from pydantic import ValidationError
 
-from ddpgrade.classroom.course import TERM_FILE, CourseError
 from ddpgrade.classroom.term.settings import VERSION, LessonSettings, Penalty, Term
 from ddplab.course.atomic import replace_file
 
@@ -18,23 +17,27 @@ _EMPTY = f"version = {VERSION}\n".encode()
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
-def read_term(root: Path, lessons: Collection[str]) -> Term:
-    """The settings of the course in `root`, which has masters for these lessons."""
-    term = _parse(_content(root))
+class BadSettings(ValueError):
+    """What is wrong with the file, in sentences that follow its name."""
+
+
+def read_term(file: Path, lessons: Collection[str]) -> Term:
+    """The settings of a course that has masters for these lessons."""
+    term = _parse(_content(file))
     for name in (*(term.taught_lessons or ()), *term.lessons):
         if name not in lessons:
-            raise CourseError(
-                f"{TERM_FILE} names the lesson {name!r}, which has no master. "
+            raise BadSettings(
+                f"It names the lesson {name!r}, which has no master. "
                 "Correct the name, or take it out of the file. " + advice(name, lessons, "lessons")
             )
     return term
 
 
-def write_due(root: Path, lesson: str, due: str | None) -> None:
+def write_due(file: Path, lesson: str, due: str | None) -> None:
     """Set the lesson's due date in the file, or take it out."""
     import tomlkit
 
-    document: Any = tomlkit.parse(_text(_content(root)))
+    document: Any = tomlkit.parse(_text(_content(file)))
     if due is not None:
         lessons = document.setdefault("lessons", tomlkit.table(is_super_table=True))
         lessons.setdefault(lesson, {})["due"] = due
@@ -44,7 +47,7 @@ def write_due(root: Path, lesson: str, due: str | None) -> None:
         return
     content = tomlkit.dumps(document).encode()
     _parse(content)
-    replace_file((root / TERM_FILE).resolve(), content)
+    replace_file(file.resolve(), content)
 
 
 def advice(name: str, known: Collection[str], kind: str) -> str:
@@ -54,15 +57,14 @@ def advice(name: str, known: Collection[str], kind: str) -> str:
     return f"The {kind} are: {', '.join(known) or 'none'}."
 
 
-def _content(root: Path) -> bytes:
-    file = root / TERM_FILE
+def _content(file: Path) -> bytes:
     return file.read_bytes() if file.exists() or file.is_symlink() else _EMPTY
 
 
 def _text(content: bytes) -> str:
     text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None:
-        raise CourseError(f"{TERM_FILE} is not a text file. Save it as UTF-8.")
+        raise BadSettings("It is not a text file. Save it as UTF-8.")
     return "\n".join(str(text).splitlines()) + "\n"
 
 
@@ -71,16 +73,14 @@ def _parse(content: bytes) -> Term:
     try:
         data = tomllib.loads(_text(content))
     except tomllib.TOMLDecodeError as error:
-        raise CourseError(f"{TERM_FILE} is not valid TOML: {error}.") from error
+        raise BadSettings(f"It is not valid TOML: {error}.") from error
     if data.get("version", VERSION) != VERSION:
-        raise CourseError(
-            f"{TERM_FILE} has version {data['version']!r}, and this ddpgrade reads {VERSION}."
-        )
+        raise BadSettings(f"It has version {data['version']!r}, and this ddpgrade reads {VERSION}.")
     try:
         return Term.model_validate(data)
     except ValidationError as error:
-        problems = (f"{TERM_FILE}: {_problem(each)}" for each in error.errors())
-        raise CourseError("\n".join(p if p[-1] in ".?" else f"{p}." for p in problems)) from error
+        problems = map(_problem, error.errors())
+        raise BadSettings("\n".join(p if p[-1] in ".?" else f"{p}." for p in problems)) from error
 
 
 def _problem(error: Any) -> str:
