@@ -1,7 +1,9 @@
 """Proves each check: its starter fails, right answers pass, and wrong ones get their verdict."""
 
 import ast
+import inspect
 import re
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -9,6 +11,8 @@ import torch
 
 from ddpgrade import CheckFailed, check
 from ddpgrade.checking.registry import built_in, built_in_lessons
+from ddpgrade.classroom.autograde.judge.fixed_wording import FALLBACK, fixed_wording
+from ddpgrade.classroom.autograde.judge.remote_launcher import killed_from_outside
 from tests.masters.lessons import REPOSITORY, listed_answers, tasks
 
 EVERY = [(lesson, exercise) for lesson in built_in_lessons() for exercise in built_in(lesson)]
@@ -69,6 +73,10 @@ def test_wrong_answer_gets_its_verdict(answer):
         check(answer.exercise, answer.code)
     print(failure.value)  # for reading the verdicts with -s
     assert answer.verdict in str(failure.value)
+    # In grading it must get a score, and a hidden test must be able to say what is wrong.
+    assert not killed_from_outside(failure.value.diagnosis)
+    check_file = Path(inspect.getfile(EXERCISES[answer.exercise].judge))
+    assert fixed_wording(failure.value.mistake, check_file) != FALLBACK
 
 
 @pytest.mark.parametrize("exercise", marked(EXERCISES, quick=list(EXERCISES)[:1]), ids=name)

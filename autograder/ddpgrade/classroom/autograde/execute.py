@@ -210,7 +210,7 @@ class _Execution:
             scored = score_test(cell.node.source, cell.points or 0, cell.hidden, run.reply, check)
         stalled = self.run.watch.doubt(timed_out=scored.doubt is not Doubt.NONE)
         said = [new_output("stream", name="stdout", text=f"{line}\n") for line in scored.passes]
-        failure = [error_output(scored.failure)] if scored.failure else []
+        failure = [error_output(scored.failure, "CheckFailed")] if scored.failure else []
         outputs = [*said, *run.outputs, *failure]
         return _Test(scored, outputs, max(doubt, scored.doubt, stalled), run is not runs[0])
 

@@ -160,5 +160,5 @@ class NotebookRun:
             self.doubts[index] = doubt
 
 
-def error_output(text: str) -> NotebookNode:
-    return new_output("error", ename="NotPassed", evalue=text, traceback=text.splitlines())
+def error_output(text: str, name: str = "NotPassed") -> NotebookNode:
+    return new_output("error", ename=name, evalue=text, traceback=text.splitlines())

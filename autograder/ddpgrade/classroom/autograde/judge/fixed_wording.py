@@ -13,7 +13,7 @@ from pathlib import Path
 from ddpgrade import kit
 
 _BLANK = "…"
-_FALLBACK = "it fails on the hidden test's inputs."
+FALLBACK = "it fails on the hidden test's inputs."
 _LONGEST = 300
 
 Sentence = tuple[str, ...]  # its fixed parts; something is filled in between each two
@@ -27,7 +27,7 @@ def fixed_wording(mistake: str, check_file: Path) -> str:
             lead, *filled = (part if part in phrases else _BLANK for part in found.groups())
             rest = (fill + part for fill, part in zip(filled, sentence[1:], strict=True))
             return "".join([lead.replace(_BLANK, f"{_BLANK} "), sentence[0], *rest])
-    return _FALLBACK
+    return FALLBACK
 
 
 @functools.cache
