@@ -94,7 +94,7 @@ class SetPoints(NbGraderPreprocessor):
     """Gives the tests the points that term.toml sets, and makes the headings show their points."""
 
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
-        course = Course(Path(CourseDirectory(config=self.config).root), self.config)
+        course = Course.configured(self.config)
         points = points_in_force(course, resources["nbgrader"]["assignment"])
         for cell in nb.cells:
             marks = cell.metadata.get("nbgrader", {})
