@@ -402,7 +402,7 @@ class NeedsASampleOnEachRank(Usual):
         return self.summed(values.float().mean() * len(values)) / len(self.test_set)
 
 
-@wrong("main_scores", "it would hang")
+@wrong("main_scores", "calls don't match")
 class SumsAfterEachBatch(Usual):
     def test_mean(self, values):
         sums = [self.summed(batch.sum()) for batch in values.split(self.batch_size())]
