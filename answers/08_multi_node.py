@@ -351,7 +351,7 @@ def ported(model, path, download, save, left=None, init_method=None):
             optimizer.zero_grad()
             cross_entropy(wrapped(inputs), targets).backward()
             optimizer.step()
-    if (local_rank if left == "save" else rank) == 0:
+    if (local_rank if left == "save" else rank) == int(left == "saver"):
         save((wrapped if left == "prefix" else model).state_dict())
     if left != "group":
         dist.destroy_process_group()
@@ -425,6 +425,11 @@ def main_with_a_batch_for_each_node(*args):
 @wrong("cluster_main", "saves more than once")
 def main_saving_on_each_node(*args):
     ported(*args, left="save")
+
+
+@wrong("cluster_main", "in a job of one rank, it never saves")
+def main_saving_on_rank_1(*args):
+    ported(*args, left="saver")
 
 
 @wrong("cluster_main", "plain model's state dict")

@@ -429,6 +429,12 @@ class OneWriterOnEachNode(Usual):
         return os.environ["LOCAL_RANK"] == "0"
 
 
+@wrong("main_files", "in a job of one rank, it leaves no log")
+class RankOneWrites(Usual):
+    def writes(self):
+        return self.rank == 1
+
+
 @wrong("main_files", "should be printed once")
 class EveryRankPrints(Usual):
     def prints(self):

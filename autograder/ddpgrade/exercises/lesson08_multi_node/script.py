@@ -30,6 +30,7 @@ from ddpgrade.kit.words import brief, name_ranks
 from ddplab.instrument.patching import patch
 
 GLOBAL_BATCH, EPOCHS, LR = 48, 3, 0.2
+ONE_RANK_WORLD_SIZE = 3  # at which it also runs as a job of one rank
 TORCHRUN_WORLD_SIZE = 4  # at which two real agents run it too
 IN_TORCH_LOAD = re.compile(r'serialization\.py", line \d+, in load$', re.MULTILINE)
 
@@ -114,13 +115,21 @@ def cluster_main(trial: Trial) -> None:
         with temporary_disks(file.getvalue(), node_of, stocked) as disks:
             crashes = [partial(_loads_too_soon, disks)]
             run = trial.run(_main, model, disks, init=False, nodes=trial.nodes, crashes=crashes)
-            _judge(disks, run.results, alone)
+            _judge(disks, run.results, alone, size)
+    if trial.world_size == ONE_RANK_WORLD_SIZE:
+        with temporary_disks(file.getvalue(), [0], [0]) as disks:
+            try:
+                run = trial.run(_main, model, disks, init=False, world_size=1)
+                _judge(disks, run.results, alone, size)
+            except Wrong as wrong:
+                raise wrong.amended(prefix="in a job of one rank, ") from None
     if trial.world_size == TORCHRUN_WORLD_SIZE:
         with temporary_disks(file.getvalue(), node_of, []) as disks:
-            _judge(disks, trial.torchrun(_main, model, disks, nodes=trial.nodes).results, alone)
+            outcome = trial.torchrun(_main, model, disks, nodes=trial.nodes)
+            _judge(disks, outcome.results, alone, size)
 
 
-def _judge(disks: Disks, ranks: list[RankActions], alone: nn.Module) -> None:
+def _judge(disks: Disks, ranks: list[RankActions], alone: nn.Module, size: int) -> None:
     for rank, own in enumerate(ranks):
         if own.moved_master:
             raise Wrong(
@@ -129,7 +138,7 @@ def _judge(disks: Disks, ranks: list[RankActions], alone: nn.Module) -> None:
                 "nodes are one machine. Where would a rank on a second machine look for the store?",
             )
     expect_no_spare_download(disks, [own.downloads for own in ranks])
-    _judge_samples(disks, ranks)
+    _judge_samples(disks, ranks, size)
     saved = [state for own in ranks for state in own.saved]
     expect(saved, "it never saves.", "No rank called save.")
     if len(saved) > 1:
@@ -142,8 +151,7 @@ def _judge(disks: Disks, ranks: list[RankActions], alone: nn.Module) -> None:
         raise Wrong("it doesn't leave the group.", f"It still existed on {name_ranks(joined)}.")
 
 
-def _judge_samples(disks: Disks, ranks: list[RankActions]) -> None:
-    size = GLOBAL_BATCH * len(ranks)
+def _judge_samples(disks: Disks, ranks: list[RankActions], size: int) -> None:
     uses = Counter(sample for own in ranks for batch in own.batches for sample in batch)
     expect(uses, "it doesn't train `model`.", "No rank ran a forward pass with gradients.")
     if len(uses) == size and set(uses.values()) == {EPOCHS}:

@@ -2,7 +2,13 @@
 
 import re
 
-from ddpgrade.exercises.lesson12_capstone.job import EPOCHS, FinishedRun, same_weights, small_job
+from ddpgrade.exercises.lesson12_capstone.job import (
+    EPOCHS,
+    FinishedRun,
+    SmallJob,
+    same_weights,
+    small_job,
+)
 from ddpgrade.exercises.lesson12_capstone.original import model_with
 from ddpgrade.exercises.lesson12_capstone.watching import Version, Writes
 from ddpgrade.kit import Trial, Wrong, exercise
@@ -10,6 +16,7 @@ from ddpgrade.kit.expect import expect
 from ddpgrade.kit.training import flat
 from ddpgrade.kit.words import counted, name_ranks
 
+_ONE_RANK_WORLD_SIZE = 3  # at which it also runs as a job of one rank
 _EPOCH_LINE = re.compile(r"\bepoch +(\d+):")
 
 
@@ -26,6 +33,17 @@ _EPOCH_LINE = re.compile(r"\bepoch +(\d+):")
 def main_files(trial: Trial) -> None:
     with small_job(trial) as job:
         judge_files(job.run(), trial.nodes)
+        judge_files_of_one_rank(job)
+
+
+def judge_files_of_one_rank(job: SmallJob) -> None:
+    """Whichever rank the script chooses to write, a job of one rank must have it too."""
+    if job.trial.world_size != _ONE_RANK_WORLD_SIZE:
+        return
+    try:
+        judge_files(job.run("one-rank", one_rank=True), nodes=1)
+    except Wrong as wrong:
+        raise wrong.amended(prefix="in a job of one rank, ") from None
 
 
 def judge_files(run: FinishedRun, nodes: int) -> None:

@@ -109,11 +109,12 @@ class SmallJob(NamedTuple):
         torch.save(self.data, self.scratch / "digits.pt")
         return Namespace(data=self.scratch / "digits.pt", out=self.scratch / run, **self.options)
 
-    def run(self, name: str = "undisturbed") -> FinishedRun:
+    def run(self, name: str = "undisturbed", one_rank: bool = False) -> FinishedRun:
         args = self.args(name)
-        run = self.trial.run(watch, args, init=False, nodes=self.trial.nodes)
+        ranks, nodes = (1, 1) if one_rank else (self.trial.world_size, self.trial.nodes)
+        run = self.trial.run(watch, args, init=False, world_size=ranks, nodes=nodes)
         for rank, (history, calls) in enumerate(zip(run.results, run.trace, strict=True)):
-            _require_teamwork(rank, history, len(calls), self.trial.world_size)
+            _require_teamwork(rank, history, len(calls), ranks)
         _require_learning(run.results, *self.data["train"])
         return finished_run(run.results, run.output, args.out)
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ddpgrade.exercises.lesson12_capstone.files import judge_files
+from ddpgrade.exercises.lesson12_capstone.files import judge_files, judge_files_of_one_rank
 from ddpgrade.exercises.lesson12_capstone.job import (
     EPOCHS,
     SAVE_EVERY,
@@ -280,6 +280,7 @@ def _judge_by_launches(job: SmallJob) -> FinishedRun:
         judge_another_test_set(job)
     with _first("main_files"):
         judge_files(run, job.trial.nodes)
+        judge_files_of_one_rank(job)
     with _first("main_resume"):
         judge_resume(job, run)
     if ranks := [rank for rank, history in enumerate(run.histories) if history.in_group]:
