@@ -278,6 +278,14 @@ class AlsoKeepsEveryCheckpoint(Usual):
         super().checkpoint()
 
 
+@right("main_files")
+class LinksToItsCheckpoint(Usual):
+    def checkpoint(self):
+        super().checkpoint()
+        if self.writes() and not (link := self.args.out / "latest.pt").exists():
+            link.symlink_to(self.checkpoint_file().name)
+
+
 # The same weights. A script that has them wrong can still meet the other requirements.
 
 

@@ -91,9 +91,10 @@ def finished_run(histories: list[ScriptHistory], output: list[str], out: Path) -
     """Read the folder `out` and remove it, so that a later run can neither copy nor change it."""
     files = (out / name for name in ("log.json", "model.pt"))
     contents = {file.name: file.read_bytes() for file in files if file.is_file()}
-    run = FinishedRun(histories, output, versions(out), contents)
+    links = tuple(f"{link}/" for history in histories for link in history.links)
+    left = {(name, digest) for name, digest in versions(out) if not f"{name}/".startswith(links)}
     shutil.rmtree(out, ignore_errors=True)
-    return run
+    return FinishedRun(histories, output, left, contents)
 
 
 class SmallJob(NamedTuple):
@@ -152,8 +153,8 @@ def _require_teamwork(rank: int, history: ScriptHistory, collectives: int, world
         raise Wrong(
             "the ranks don't train together.",
             f"Rank {rank} took {len(history.steps)} steps and made {collectives} collectives, so "
-            "it trained a model of its own. Every requirement starts from one model, under DDP.",
-            "Is the model wrapped, and does training call the wrapper?",
+            "it didn't share each gradient. Every requirement starts from one model, under DDP.",
+            "Is the model wrapped, and does each step call the wrapper and `backward()`?",
         )
     expected = len(weights_of(make_model()))
     if (found := len(history.steps[0].before)) != expected:

@@ -74,6 +74,7 @@ class ScriptHistory:
     writes: Writes = field(default_factory=Writes)
     first_gradient: Tensor | None = None
     logged: list[int] = field(default_factory=list)  # entries in log.json, during each step
+    links: list[str] = field(default_factory=list)  # at the end; a copy of the folder has none
     in_group: bool = False  # when the script returned
 
 
@@ -101,6 +102,7 @@ def watch(script: Answer, args: Namespace, kill: KillPoint | None = None) -> Scr
     with contextlib.chdir(tempfile.mkdtemp(dir=args.out.parent)):
         script(args)
     watcher.history.in_group = dist.is_initialized()
+    watcher.history.links = [name for name, path in _inside(args.out).items() if path.is_symlink()]
     return watcher.history
 
 
@@ -252,18 +254,18 @@ def _entries(log: Path) -> int:
         return 0
 
 
-def _files_in(folder: Path) -> dict[str, Path]:
-    """By their paths within the folder. Links are left out."""
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return {path.relative_to(folder).as_posix(): path for path in paths if not path.is_symlink()}
+def _inside(folder: Path) -> dict[str, Path]:
+    """Its files and folders, by their paths within it."""
+    paths = (Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files)
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
 def versions(folder: Path) -> set[Version]:
-    return {(name, digest) for name, path in _files_in(folder).items() if (digest := _digest(path))}
+    return {(name, digest) for name, path in _inside(folder).items() if (digest := _digest(path))}
 
 
 def _digest(path: Path) -> str:
-    """Empty for an empty file, such as a lock, and for a draft that has just been renamed."""
+    """Empty for a folder, an empty file such as a lock, and a draft that has just been renamed."""
     with contextlib.suppress(OSError):
         if content := path.read_bytes():
             return hashlib.sha256(content).hexdigest()
