@@ -111,6 +111,7 @@ class Term:
     def __init__(self, course, seed):
         self.course, self.random, self.model = course, random.Random(seed), Model()
         self.latest, self.downloads, self.numbers = {}, [], iter(range(9001, 9999))
+        self.collected_again = set()
         self.overrides, self.master_points = {}, POINTS.copy()
         self.starter = (course / "notebooks" / LESSON / f"{LESSON}.ipynb").read_text("utf-8")
 
@@ -141,6 +142,7 @@ class Term:
             (self.course / "times.csv").write_text(f"student_id,submitted_at\n{rows}")
             options += ["--times", "times.csv"]
         self._run("collect", LESSON, *options)
+        self.collected_again.update(download)
         for student, work in download.items():
             if work.number >= self.model.collected.get(student, work).number:
                 self.model.collected[student] = work
@@ -155,6 +157,7 @@ class Term:
         done = ddpgrade(self.course, "grade", LESSON, *(f"--student={s}" for s in students))
         for student in students:
             model.graded[student] = (model.collected[student].answers, dict(model.points))
+        self.collected_again.difference_update(students)
         assert done.exit_code == any(model.standing(s)[0] is None for s in students), done.output
         for student in students:
             page, score = feedback(self.course, student), model.standing(student)[0]
@@ -216,18 +219,12 @@ class Term:
         self._write_settings()
 
     def archive(self):
-        """Only work that is graded as it stands may be archived."""
+        """Too early, perhaps. Work that was only collected again is graded first."""
         model = self.model
-        up_to_date = [
-            s for s, w in model.collected.items() if model.graded.get(s, [0])[0] == w.answers
-        ]
-        if up_to_date and up_to_date == list(model.collected) and not model.archived:
-            with gradebook(self.course) as book:
-                known = {s: book.find_submission(LESSON, s).timestamp for s in up_to_date}
-            timed = {s: w.time for s, w in model.collected.items() if w.number in model.timed}
-            if all(known[s] == time.replace(tzinfo=None) for s, time in timed.items()):
-                shutil.move(self.course / "submitted", self.course / "archive")
-                model.archived = True
+        same = {s for s in model.graded if model.graded[s][0] == model.collected[s].answers}
+        if model.collected and not model.archived and not same & self.collected_again:
+            shutil.move(self.course / "submitted", self.course / "archive")
+            model.archived = True
 
     def check_export(self):
         rows = exported(self.course)

@@ -22,7 +22,7 @@ from ddpgrade.classroom.gradebook.cell_scores import ScoredNotebook, scored_note
 from ddpgrade.classroom.gradebook.grading_record import read_failure
 from ddpgrade.classroom.gradebook.lateness import LateRules, Timing
 from ddpgrade.classroom.gradebook.manual_grades import set_aside
-from ddpgrade.classroom.lms.doubts import late_mark, uncollected_work
+from ddpgrade.classroom.lms.doubts import late_mark, uncollected_work, ungraded_file
 from ddpgrade.classroom.term.due import deadline
 from ddpgrade.classroom.term.times import in_utc, now
 
@@ -195,6 +195,11 @@ class Scorer:
         submitted = course.folder("submitted", lesson, student).is_dir()
         files = digest(handed_in(course, lesson, student)) if submitted else None
         failure = read_failure(course, lesson, student, files)
+        if not submitted and (note := ungraded_file(course, lesson, student)).exists():
+            raise NotGraded(
+                "it left submitted/ before it was graded: put it back and grade it, "
+                f"or delete {note.relative_to(course.root)} to do without it"
+            )
         if submission is None:
             if submitted or failure:
                 raise NotGraded(failure or "grading has not run")

@@ -16,6 +16,7 @@ from ddpgrade.classroom.course import Course, CourseError, NotGraded
 from ddpgrade.classroom.gradebook import manual_grades
 from ddpgrade.classroom.gradebook.grading_record import failure_file, record_in, write_failure
 from ddpgrade.classroom.gradebook.read_grades import Result
+from ddpgrade.classroom.lms.doubts import ungraded_file
 from ddpgrade.classroom.term.times import for_gradebook
 
 
@@ -77,7 +78,8 @@ def enter_scores(
         untouched = is_solution(cell) and compute_checksum(cell) == cell.metadata.nbgrader.checksum
         comment.auto_comment = aside.get(comment.name, "No response." if untouched else None)
     book.db.commit()
-    failure_file(course, lesson, student).unlink(missing_ok=True)
+    for note in (failure_file, ungraded_file):
+        note(course, lesson, student).unlink(missing_ok=True)
 
 
 def enter_late_penalty(book: Gradebook, result: Result) -> None:

@@ -59,6 +59,14 @@ def doubts_file(course: Course, lesson: str) -> Path:
     return lms_folder(course, lesson) / "doubts.json"
 
 
+def ungraded_file(course: Course, lesson: str, student: str) -> Path:
+    """It exists from a collect that changes the student's folder until that is graded.
+
+    Otherwise, work that is archived too early would get the last score, or a 0.
+    """
+    return lms_folder(course, lesson) / "ungraded" / student
+
+
 def late_mark(course: Course, lesson: str, student: str) -> bool | None:
     """True if a submission is known only to be LATE, and False if only to be on time.
 

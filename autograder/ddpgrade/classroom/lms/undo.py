@@ -17,7 +17,7 @@ from pydantic import Field
 from ddpgrade.classroom.autograde.submission import digest, files_in
 from ddpgrade.classroom.course import Course, CourseError
 from ddpgrade.classroom.gradebook.grading_record import failure_file
-from ddpgrade.classroom.lms.doubts import TIMESTAMP, read_stamp
+from ddpgrade.classroom.lms.doubts import TIMESTAMP, read_stamp, ungraded_file
 from ddpgrade.classroom.lms.history import LOG, history_of
 from ddpgrade.classroom.lms.stored import Stored, lms_folder
 from ddpgrade.classroom.term.due import deadline, set_due
@@ -84,6 +84,7 @@ class Journal:
             grading=_grading(self._course, self._lesson, student),
         ).write(self._folder / _PENDING)
         self.changed = True
+        Stored().write(ungraded_file(self._course, self._lesson, student))
         yield kept
         (self._folder / _PENDING).rename(_next_free(self._folder))
 
@@ -147,6 +148,9 @@ def _put_back(course: Course, lesson: str, before: _StudentBefore, aside: Path) 
         _restore(history / LOG, before.log)
     for draft in (*history.glob(f".{LOG}.*.tmp"), *folder.glob(f".{TIMESTAMP}.*.tmp")):
         draft.unlink()
+    ungraded_file(course, lesson, before.student).unlink(missing_ok=True)
+    if folder.exists():
+        Stored().write(ungraded_file(course, lesson, before.student))
     # An empty folder in submitted/ would count as a student.
     for empty in (history, history.parent, folder.parent):
         with contextlib.suppress(OSError):
