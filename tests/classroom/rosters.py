@@ -20,6 +20,19 @@ MOODLE = """\
 Student,01,000451,,,student01@example.edu,20.50
 Stüdent,02,000452,,,student02@example.edu,-
 """
+PEOPLE = """\
+First name,Last name,ID number,Email address
+Wei,Li,wei,wei@example.edu
+Li,Wei,li,li@example.edu
+Cy,Cedar,cy,cy@example.edu
+"""
+WORKSHEET = """\
+Identifier,Full name,Email address,Status,Grade,Maximum Grade,Last modified (submission)
+Participant 71,Wei Li,wei@example.edu,"Submitted for grading - Extension granted until: \
+Friday, 20 March 2026, 11:59 PM",,100.00,"Wednesday, 18 March 2026, 9:05 AM"
+Participant 72,Li Wei,li@example.edu,Draft (not submitted),,100.00,"March 14, 2026, 11:05 PM"
+Participant 73,Cy Cedar,cy@example.edu,No submission,80.00,100.00,-
+"""
 
 _released = None
 

@@ -4,44 +4,10 @@ import zipfile
 
 import pytest
 
-from ddpgrade.classroom.course import Course
+from tests.classroom.downloads import FIRST, NOTEBOOK, SECOND, collect, handed_in, set_due_date
 from tests.classroom.exchange import Exchange
-from tests.classroom.rosters import CANVAS, MOODLE, enrol, released_course, zipped
-from tests.classroom.tiny_course import LESSON, RIGHT, answer, ddpgrade, exported, snapshot
-
-NOTEBOOK = f"{LESSON}.ipynb"
-FIRST, SECOND = f"student01_101_9001_{NOTEBOOK}", f"stüdent02_102_9002_{NOTEBOOK}"
-DUE = "2026-03-14 23:00:00 UTC"
-
-
-@pytest.fixture
-def empty(tmp_path, tmp_path_factory):
-    return released_course(tmp_path, tmp_path_factory)
-
-
-@pytest.fixture
-def course(empty):
-    enrol(empty, CANVAS)
-    return empty
-
-
-def collect(course, members, *options):
-    return ddpgrade(
-        course, "collect", LESSON, str(zipped(course.parent / "a.zip", members)), *options
-    )
-
-
-def handed_in(course, student):
-    """Without the random secret, and without the timestamp if it is empty."""
-    files = snapshot(course / "submitted" / student / LESSON)
-    texts = {name.as_posix(): content.decode() for name, content in files.items() if content}
-    texts.pop("submission_secret.txt", None)
-    return texts
-
-
-def set_due_date(course):
-    with Course.open(course).gradebook() as book:
-        book.update_or_create_assignment(LESSON, duedate=DUE)
+from tests.classroom.rosters import MOODLE, enrol, zipped
+from tests.classroom.tiny_course import LESSON, RIGHT, answer, ddpgrade, exported
 
 
 def test_canvas_files_get_their_own_names_back(course):
@@ -216,41 +182,3 @@ def test_a_table_of_times_outranks_the_mark_and_orders_submissions(course):
     (course / "times.csv").write_text("student_id;submitted_at\nstudent01;2026-03-01T10:00Z\n")
     assert "student01: older" in collect(course, {FIRST: "old"}, "--times=times.csv").stdout
     assert handed_in(course, "student01")[NOTEBOOK] == "new"
-
-
-def use_exchange(course, tmp_path):
-    exchange = Exchange(course, tmp_path / "exchange")
-    with (course / "nbgrader_config.py").open("a") as config:
-        config.write(f"c.Exchange.root = {str(exchange.folder / 'shared')!r}\n")
-    return exchange
-
-
-@pytest.mark.slow
-def test_the_exchange_gives_the_same_files_as_to_stock_nbgrader(course, tmp_path):
-    use_exchange(course, tmp_path).run_class(LESSON, {"student01": RIGHT})
-    stock = handed_in(course, "student01")
-    (course / "submitted").rename(course / "stock")
-
-    assert ddpgrade(course, "collect", LESSON).exit_code == 0
-    assert handed_in(course, "student01") == stock
-
-
-def test_the_exchange_gives_the_latest_or_the_last_on_time_and_follows_no_link(course, tmp_path):
-    inbound = use_exchange(course, tmp_path).folder / "shared" / "ddplab" / "inbound"
-    assert "no exchange at" in ddpgrade(course, "collect", LESSON).stderr
-    inbound.mkdir(parents=True)
-    set_due_date(course)
-    for student in ("Student01", "student02"):
-        (inbound / f"{student}+{LESSON}+2026-03-01 00:00:00.0 UTC+x").mkdir()
-    next(inbound.glob("Student01*")).joinpath(NOTEBOOK).write_text("on time")
-    next(inbound.glob("student02*")).joinpath(NOTEBOOK).symlink_to(
-        course / "source" / LESSON / NOTEBOOK
-    )
-    (inbound / f"student01+{LESSON}+2999-01-01 00:00:00.0 UTC+x").mkdir()
-    next(inbound.glob("*+2999*")).joinpath(NOTEBOOK).write_text("late")
-
-    assert "is a link" in ddpgrade(course, "collect", LESSON).stdout
-    assert list(handed_in(course, "student02")) == ["REFUSED.txt"]
-    assert handed_in(course, "student01")[NOTEBOOK] == "late"
-    ddpgrade(course, "collect", LESSON, "--before-due")
-    assert handed_in(course, "student01")[NOTEBOOK] == "on time"
