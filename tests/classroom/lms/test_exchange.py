@@ -95,7 +95,9 @@ def test_a_zip_in_the_exchange_is_unpacked_and_the_secret_is_kept(course, submit
     (folder / "submission_secret.txt").write_text("theirs")
     ddpgrade(course, "collect", LESSON)
     assert handed_in(course, "student01")[f"work/{NOTEBOOK}"] == solved(course)
-    assert (course / "submitted/student01" / LESSON / "submission_secret.txt").read_text() == "theirs"
+    assert (
+        course / "submitted/student01" / LESSON / "submission_secret.txt"
+    ).read_text() == "theirs"
 
 
 def test_formgraders_collect_follows_no_link_has_a_limit_and_keeps_what_it_replaces(course, submit):
@@ -118,4 +120,6 @@ def test_formgraders_collect_follows_no_link_has_a_limit_and_keeps_what_it_repla
 
     assert "is a link" in formgrader(update=True)["log"]
     assert handed_in(course, "student01")[NOTEBOOK] == "second"
-    assert (course / "submitted/student01/.history" / LESSON / "1" / NOTEBOOK).read_text() == "first"
+    assert (
+        course / "submitted/student01/.history" / LESSON / "1" / NOTEBOOK
+    ).read_text() == "first"

@@ -76,7 +76,9 @@ def test_a_canvas_groups_members_get_no_zero(course):
 def test_a_name_that_may_be_a_groups_holds_back_zeros_until_it_is_ignored(course):
     members = {f"theowls_101_9001_{NOTEBOOK}": "ours"}
     assert "may be a group's" in collect(course, members).stdout
-    assert handed_in(course, "student01") == {NOTEBOOK: "ours"} and in_doubt(course) == ["student02"]
+    assert handed_in(course, "student01") == {NOTEBOOK: "ours"} and in_doubt(course) == [
+        "student02"
+    ]
     assert "wasn't" in ddpgrade(course, "collect", LESSON, "--ignore=owls").stderr
     assert ddpgrade(course, "collect", LESSON, "--ignore=theowls_101").exit_code == 0
     assert "group" not in collect(course, members).stdout and not in_doubt(course)
@@ -105,7 +107,7 @@ def uploads(course):
         f"b/Copy of {NOTEBOOK}": right,
         f"c/{LESSON}/{NOTEBOOK}": blank,
         "c/work.zip": archive,
-        "d.zip": zipped(course.parent / "w.zip", whole).read_bytes(),
+        "d/all.zip": zipped(course.parent / "w.zip", whole).read_bytes(),
     }
 
 

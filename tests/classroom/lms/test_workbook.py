@@ -36,7 +36,7 @@ def test_a_roster_is_read_as_the_sheet_shows_it(tmp_path):
     [
         ({"a": [["id"], [1]], "b": [["id"], [2]]}, "several sheets: a, b"),
         ({"a": [["id"], [12345678901234567]]}, "rewritten the id"),
-        ({"a": [["id", "name"], ["=B2", "Ann"]]}, "row 2: 'Ann' has no id"),
+        ({"a": [["id", "name"], ["=B2", "Ann"], [2, "Bo"]]}, "row 2: 'Ann' has no id"),
         ({"a": [["who"], [1]]}, "no header row"),
     ],
 )

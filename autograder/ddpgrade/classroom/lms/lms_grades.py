@@ -83,4 +83,5 @@ def is_among(grade: str, scores: Iterable[float]) -> bool:
 def number(text: str) -> float | None:
     """A number of points, with a decimal point or comma. None if the text is anything else."""
     text = re.sub(r"(?<=\d)[,. ](?=\d{3}[,.])", "", text)  # 1,000.00 and 1.000,00
-    return float(text.replace(",", ".")) if re.fullmatch(r"-?\d*[.,]?\d+", text) else None
+    is_number = re.fullmatch(r"-?\d*[.,]?\d+([eE][-+]?\d\d?)?", text)
+    return float(text.replace(",", ".")) if is_number else None

@@ -1,6 +1,7 @@
 """Reading a class list from Canvas, Moodle or a table of your own."""
 
 import re
+import unicodedata
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -81,10 +82,11 @@ def _grade_columns(table: Table, students: dict[int, Student], possible: Row) ->
     columns = []
     for index, title in enumerate(table.header.cells):
         grades = {students[r.number].id: r.get(index) for r in table.rows if r.number in students}
-        if is_canvas(table) and (match := re.fullmatch(r"(.+?) ?\(\d+\)", title)):
+        plain = unicodedata.normalize("NFKC", title)
+        if is_canvas(table) and (match := re.fullmatch(r"(.+?) ?\(\d+\)", plain)):
             maximum = number(possible.get(index))
-            columns.append(GradeColumn("canvas", match[1], title, maximum, grades))
-        elif match := re.fullmatch(r"(?i)(?:\w+: )?(.+) \(Real\)", title):
+            columns.append(GradeColumn("canvas", match[1], plain, maximum, grades))
+        elif match := re.fullmatch(r"(?i)(?:\w+: )?(.+?) ?\(Real\)", plain):
             columns.append(GradeColumn("moodle", match[1], "", None, grades))
     return columns
 
