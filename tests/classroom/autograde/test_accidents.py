@@ -132,6 +132,10 @@ def graded(tmp_path_factory):
         archive.writestr("work/n.txt", "2")
     hand_in(course, "zipped", {})
 
+    work = hand_in(course, "no_folder", RIGHT)
+    work.rename(work.parent.with_name(f"Copy of {work.name}"))
+    shutil.rmtree(work.parent)
+
     files = {student: hand_in(course, student, RIGHT) for student in NOT_GRADED}
     files["a_corrupt"].write_text("{")
     files["a_link"].unlink()
@@ -164,6 +168,10 @@ def test_the_work_is_found_under_another_name_and_kernel(graded):
 
 def test_the_work_is_found_in_a_zip_and_runs_beside_its_files(graded):
     assert graded[2]["zipped"].score == 6.5
+
+
+def test_the_work_is_found_one_folder_up_even_without_the_lessons_folder(graded):
+    assert graded[2]["no_folder"].score == 6.5
 
 
 def test_a_huge_line_is_not_kept(graded):

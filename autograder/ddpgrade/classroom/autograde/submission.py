@@ -63,6 +63,13 @@ def handed_in(course: Course, lesson: str, student: str) -> dict[Path, Path]:
     return own | {ABOVE / path.name: path for path in _misplaced(course, lesson, student)}
 
 
+def has_submitted(course: Course, lesson: str, student: str) -> bool:
+    """Whether the lesson has a folder of the student's, or a file of its name one folder up."""
+    if course.folder("submitted", lesson, student).is_dir():
+        return True
+    return any(lesson in path.name for path in _misplaced(course, lesson, student))
+
+
 def _misplaced(course: Course, lesson: str, student: str) -> list[Path]:
     """The notebooks and zips in submitted/STUDENT/, but for those named after another lesson."""
     above = course.folder("submitted", student=student)

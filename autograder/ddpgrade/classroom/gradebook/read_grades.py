@@ -16,7 +16,13 @@ from nbgrader.utils import is_grade, is_task
 
 from ddpgrade.classroom.autograde.reference import exercise_of
 from ddpgrade.classroom.autograde.scoring import Kind
-from ddpgrade.classroom.autograde.submission import digest, handed_in, printable, timestamp
+from ddpgrade.classroom.autograde.submission import (
+    digest,
+    handed_in,
+    has_submitted,
+    printable,
+    timestamp,
+)
 from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
 from ddpgrade.classroom.gradebook.cell_scores import ScoredNotebook, scored_notebook
 from ddpgrade.classroom.gradebook.grading_record import read_failure
@@ -70,7 +76,7 @@ class Result:
 
 def submitters(course: Course, lesson: str) -> list[str]:
     students = sorted(path.name for path in course.folder("submitted").glob("[!.]*"))
-    return [name for name in students if course.folder("submitted", lesson, name).is_dir()]
+    return [name for name in students if has_submitted(course, lesson, name)]
 
 
 def select_results(course: Course, lessons: list[str], *, skip_unsubmitted: bool) -> list[Result]:
@@ -192,7 +198,7 @@ class Scorer:
         """Raises `NotGraded` if there is work that has not been graded as it now stands."""
         course, lesson = self.course, self.lesson
         # Submissions may be archived once they are graded.
-        submitted = course.folder("submitted", lesson, student).is_dir()
+        submitted = has_submitted(course, lesson, student)
         files = digest(handed_in(course, lesson, student)) if submitted else None
         failure = read_failure(course, lesson, student, files)
         if not submitted and (note := ungraded_file(course, lesson, student)).exists():
