@@ -67,10 +67,13 @@ def due(
     remove: Annotated[bool, typer.Option("--remove", help="Take the date away.")] = False,
 ) -> None:
     """Show or set a lesson's due date, or give one student an extension."""
+    from ddpgrade.classroom.feedback import refresh_feedback
     from ddpgrade.classroom.term.command import due
 
     with _current_course() as course:
         _echo(due(course, lesson, time, student, remove))
+        if lesson and (time or remove):
+            refresh_feedback(course, [course.require(lesson)])
 
 
 @app.command()
@@ -224,11 +227,13 @@ def export(
     ] = False,
 ) -> None:
     """Write each student's score and status by lesson, or a file for Canvas or Moodle."""
+    from ddpgrade.classroom.feedback import refresh_feedback
     from ddpgrade.classroom.lms import messages
     from ddpgrade.classroom.lms.export import export
 
     with _current_course() as course:
         results, cautions = export(course, file, format, lessons or [], overwrite=overwrite)
+        refresh_feedback(course, {result.lesson for result in results})
     _echo([messages.wrote(file, results), *messages.not_graded(results), *cautions])
 
 

@@ -3,9 +3,9 @@
 No test's text and no cell's output goes into it, so it can't give a hidden test away.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -21,9 +21,8 @@ from ddpgrade.classroom.course import Course, CourseError
 from ddpgrade.classroom.gradebook.cell_scores import CellScore, ScoredNotebook
 from ddpgrade.classroom.gradebook.lateness import in_words
 from ddpgrade.classroom.gradebook.read_grades import Result, Scorer, chosen_by_nbgrader, exercises
-from ddpgrade.classroom.gradebook.write_grades import withdraw
 from ddpgrade.classroom.term.times import shown
-from ddplab.course.atomic import remove_drafts, replace_folder
+from ddplab.course.atomic import replace_file
 
 _KINDS = {"_visible": "Visible test", "_hidden": "Hidden test", "_test": "Question"}
 _ENVIRONMENT = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -43,22 +42,32 @@ class _Section:
 
 
 def write_feedback(scorer: Scorer, student: str) -> Result:
-    """Bring the student's feedback folder up to date, or delete it if the grading is not."""
+    """Bring the student's pages up to date, or delete them if the grading is not."""
     course, lesson = scorer.course, scorer.lesson
     result, notebooks = scorer.in_detail(student)
+    folder, graded = (course.folder(step, lesson, student) for step in ("feedback", "autograded"))
     if not notebooks:
-        withdraw(course, lesson, student, "feedback")
+        for each in scorer.book.find_assignment(lesson).notebooks:
+            (folder / f"{each.name}.html").unlink(missing_ok=True)
         return result
-    content = {
-        Path(f"{each.name}.html"): _page(scorer, result, each.name, each).encode(errors="replace")
-        for each in notebooks
-    }
-    graded = course.folder("autograded", lesson, student)
-    content |= {Path(n): (graded / n).read_bytes() for n in RECEIPTS if (graded / n).is_file()}
-    folder = course.folder("feedback", lesson, student)
-    remove_drafts(folder)
-    replace_folder(folder, content)
+    content = {name: (graded / name).read_bytes() for name in RECEIPTS if (graded / name).is_file()}
+    for notebook in notebooks:
+        page = _page(scorer, result, notebook.name, notebook)
+        content[f"{notebook.name}.html"] = page.encode(errors="replace")
+    for name, data in content.items():
+        if not (folder / name).is_file() or (folder / name).read_bytes() != data:
+            replace_file(folder / name, data)
     return result
+
+
+def refresh_feedback(course: Course, lessons: Collection[str]) -> None:
+    """Bring up to date the pages that these lessons have in feedback/."""
+    with course.gradebook() as book:
+        for lesson in (each for each in book.assignments if each.name in lessons):
+            scorer = Scorer(course, book, lesson.name)
+            for student in [each.student_id for each in lesson.submissions]:
+                if course.folder("feedback", lesson.name, student).is_dir():
+                    write_feedback(scorer, student)
 
 
 def _page(scorer: Scorer, result: Result, name: str, notebook: ScoredNotebook | None) -> str:

@@ -235,6 +235,9 @@ class Term:
             assert (float(score) if score else None) == pytest.approx(expected, abs=1e-4), student
             assert float(most) == (self.model.out_of or sum(self.model.points.values()))
             assert 0 <= float(score or 0) <= float(most)
+            for page in self.course.glob(f"feedback/{student}/*/*.html"):
+                shown = re.search(r"Score: ([\d.]+)", page.read_text("utf-8"))
+                assert (shown and float(shown[1])) == pytest.approx(expected, abs=0.0051), student
 
     def _unarchive(self):
         if self.model.archived:

@@ -95,7 +95,7 @@ def test_a_manual_grade_is_set_aside_for_a_new_answer_and_returns_with_the_old(c
     assert score(course) == "6.5" and "Nearly." not in feedback(course, "ada")
     with gradebook(course) as book:
         assert shown in book.find_comment("double", LESSON, LESSON, "ada").auto_comment
-        assert book.find_grade("double_visible", LESSON, LESSON, "ada").needs_manual_grade
+        assert book.find_submission_notebook(LESSON, LESSON, "ada").flagged
 
     submit(course, "ada", {"double": WRONG["double"] + "  \n\n", "q_fruit": "q_fruit = 'fig'"})
     assert "set aside" not in run(course, "grade", LESSON)
@@ -146,6 +146,7 @@ def test_late_work_earns_nothing_by_hand_either_until_it_has_an_extension(course
     assert score(course) == "0"
 
     run(course, "due", LESSON, "2020-01-03 12:00 UTC", "--student=ada")
+    assert "Score: 4.5 / 6.5" in feedback(course, "ada")
     assert score(course) == "4.5" and "the mean is 4.5" in report(course)
     assert "ada: 4.5/6.5, extended to 2020-01-03 12:00 UTC" in run(course, "grade", LESSON)
 
@@ -160,6 +161,8 @@ def test_archived_work_follows_the_points_and_has_no_score_under_a_new_test(cour
     save(course, lowered)
     run(course, "release")
     assert exported(course)["ada", LESSON] == ("4.5", "4.5", "graded")
+    assert "Score: 4.5 / 4.5" in feedback(course, "ada")
+    assert formgrader(course).get_student("ada")["score"] == 4.5
 
     save(course, lowered.replace("double(2) == 4", "double(2) == 5"))
     run(course, "release")

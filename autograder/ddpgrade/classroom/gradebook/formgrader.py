@@ -8,9 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from nbgrader.api import Grade, Gradebook, SubmittedAssignment, SubmittedNotebook
 from nbgrader.apps import NbGraderAPI
 
 from ddpgrade.classroom.course import Course, CourseError
+from ddpgrade.classroom.term.due import deadline
+from ddpgrade.classroom.term.times import in_utc
 
 Row = dict[str, Any]
 
@@ -36,8 +39,9 @@ def _corrected(method: Callable[..., Any], correct: Callable[..., None]) -> Call
             api.in_ddpgrade = False
         try:
             with (course := Course.configured(api.config)).gradebook() as book:
+                excess = _Excess(course, book)
                 for row in found if isinstance(found, list) else filter(None, [found]):
-                    correct(row, book, functools.partial(_excess, course, book))
+                    correct(row, book, excess)
         except CourseError as error:
             api.log.error("Scores are shown without late penalties. %s", error)
         return found
@@ -45,28 +49,42 @@ def _corrected(method: Callable[..., Any], correct: Callable[..., None]) -> Call
     return wrapper
 
 
-def _excess(course: Course, book: Any, submission: Any) -> float:
-    """How far the gradebook's sum for a submission is above its score, in the lesson's points."""
-    from ddpgrade.classroom.gradebook.read_grades import Scorer
+class _Excess:
+    """Tells how far the gradebook's sum for a submission is above its score, before scaling.
 
-    if submission.name not in course.lessons():
-        return 0.0
-    result = Scorer(course, book, submission.name).result(submission.student_id)
-    return submission.score - (result.points - result.penalty) if result.status == "graded" else 0
+    One list can cover the whole term, so only the submissions that may differ are scored.
+    """
+
+    def __init__(self, course: Course, book: Gradebook) -> None:
+        from ddpgrade.classroom.gradebook.read_grades import Scorer
+
+        self.scorers = {lesson: Scorer(course, book, lesson) for lesson in course.lessons()}
+        self.dates = {lesson: deadline(course, book, lesson) for lesson in self.scorers}
+        too_high = SubmittedNotebook.grades.any(Grade.score > Grade.max_score)
+        found = book.db.query(SubmittedNotebook.assignment_id).filter(too_high)
+        self.above_maximum = {id for (id,) in found}
+
+    def __call__(self, submission: SubmittedAssignment) -> float:
+        due, came = self.dates.get(submission.name), submission.timestamp
+        differs = (due and came and in_utc(came) > due) or submission.id in self.above_maximum
+        if not differs or submission.name not in self.scorers:
+            return 0.0
+        result = self.scorers[submission.name].result(submission.student_id)
+        return 0.0 if result.score is None else submission.score - result.points + result.penalty
 
 
-def _submission(row: Row, book: Any, excess: Callable[[Any], float]) -> None:
+def _submission(row: Row, book: Gradebook, excess: _Excess) -> None:
     if row["id"]:
         row["score"] -= excess(book.find_submission(row["name"], row["student"]))
 
 
-def _notebook(row: Row, book: Any, excess: Callable[[Any], float]) -> None:
+def _notebook(row: Row, book: Gradebook, excess: _Excess) -> None:
     if row["id"] and row["score"]:
         submission = book.find_submission_notebook_by_id(row["id"]).assignment
         row["score"] -= excess(submission) * row["score"] / (submission.score or 1)
 
 
-def _student(row: Row, book: Any, excess: Callable[[Any], float]) -> None:
+def _student(row: Row, book: Gradebook, excess: _Excess) -> None:
     if row["score"]:
         row["score"] -= sum(map(excess, book.student_submissions(row["id"])))
 

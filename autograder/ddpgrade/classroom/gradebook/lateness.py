@@ -32,7 +32,7 @@ class Timing:
         """Zero for work that is on time, and None if it is not known."""
         if self.deadline is None or self.marked_late is False:
             return timedelta(0)
-        return self.submitted and max(self.submitted - self.deadline, timedelta(0))
+        return max(self.submitted - self.deadline, timedelta(0)) if self.submitted else None
 
     @property
     def late(self) -> bool:

@@ -70,7 +70,7 @@ def enter_scores(
                 # As in nbgrader, a manual grade stands, and is flagged for another look.
                 grade.needs_manual_grade = score is None or grade.manual_score is not None
         if exercise_of(grade.name) in emptied:
-            grade.needs_manual_grade = True
+            grade.needs_manual_grade, stored.flagged = grade.auto_score is None, True
     # Formgrader shows an automatic comment in the empty box, and feedback never does.
     aside = {work.exercise: f"({work})" for work in manual_grades.set_aside(book, stored)}
     for comment in stored.comments:
