@@ -265,7 +265,7 @@ def accumulate_stepping_each_time(model, optimizer, criterion, micro_batches):
         descend(optimizer, criterion(model(inputs), targets))
 
 
-@right("accumulate_step")  # it saves no memory, but the contract is about the step
+@wrong("accumulate_step", "saves no memory")
 def accumulate_by_joining(model, optimizer, criterion, micro_batches):
     inputs, targets = map(torch.cat, zip(*micro_batches, strict=True))
     descend(optimizer, criterion(model(inputs), targets))

@@ -43,6 +43,7 @@ class RankStep(NamedTuple):
     returned: Any
     applied: list[Tensor]  # the gradient at each optimizer.step()
     weights: Tensor
+    samples_held: int  # the most at one time between their forward and their backward pass
 
 
 class SoloStep(NamedTuple):
@@ -110,7 +111,7 @@ def _wrong_size(factor: float, when: str, world_size: int, first_call: bool) -> 
 
 def _expect_one_step(ranks: Sequence[RankStep], when: str, before: Tensor) -> None:
     """Every rank must have stepped its optimizer once. `before` are the weights before the call."""
-    for rank, (_, applied, weights) in enumerate(ranks):
+    for rank, (_, applied, weights, _) in enumerate(ranks):
         seen = f"{when}, rank {rank} didn't step its optimizer."
         if not applied:
             expect(close(weights, before), "it changes the weights without the optimizer.", seen)
@@ -123,7 +124,7 @@ def _expect_one_step(ranks: Sequence[RankStep], when: str, before: Tensor) -> No
 
 def _common_gradient(ranks: Sequence[RankStep], when: str, synced: bool) -> Tensor:
     """The one gradient that all ranks stepped with. Raises the reason if there is none."""
-    for rank, (_, applied, _) in enumerate(ranks):
+    for rank, (_, applied, _, _) in enumerate(ranks):
         seen = f"{when}, every .grad was None or zero at optimizer.step()."
         advice = "Does backward() run, with nothing zeroed between it and the step?"
         expect(applied[0].any(), "the optimizer steps with no gradient.", seen, advice)
@@ -150,11 +151,20 @@ def _train(answer: Answer, net: nn.Module, calls: list[Any]) -> list[RankStep]:
     model, steps = DistributedDataParallel(net), []
     optimizer = torch.optim.SGD(model.parameters(), lr=LR, momentum=MOMENTUM)
     optimizer.register_step_pre_hook(lambda *_: applied.append(gradient_of(model)))
+    held = [0]
+
+    def count_samples(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+        if output.requires_grad:
+            held.append(held[-1] + len(output))
+            output.register_hook(lambda _: held.append(0))
+
+    net.register_forward_hook(count_samples)
     for arguments in calls:
         applied: list[Tensor] = []
+        held[:] = [0]
         returned = answer(model, optimizer, *arguments)
         returned = returned.detach() if isinstance(returned, Tensor) else returned
-        steps.append(RankStep(returned, applied, weights_of(model)))
+        steps.append(RankStep(returned, applied, weights_of(model), max(held)))
     return steps
 
 

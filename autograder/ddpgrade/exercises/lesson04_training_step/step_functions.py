@@ -120,6 +120,15 @@ def accumulate_step(trial: Trial) -> None:
             "all-reduce. One for each call is enough.",
             "Which passes run under no_sync()? Remember that DDP decides during the forward pass.",
         )
+    assert trial.last_run
+    size = len(work.batches[0][0][0][0])
+    held = max(step.samples_held for steps in trial.last_run.results for step in steps)
+    expect(
+        held <= size,
+        "the numbers are right, but it saves no memory.",
+        f"A micro-batch has {size} samples, and {held} were waiting for backward() at once.",
+        "Finish one micro-batch's backward pass before the next one's forward pass.",
+    )
 
 
 @exercise(
