@@ -2,6 +2,7 @@
 
 import html
 import re
+import subprocess
 
 import pytest
 
@@ -106,6 +107,17 @@ def test_a_patched_kernel_earns_nothing_and_reads_no_hidden_test(tmp_path):
     assert read.count("READ __hand_in__(0, 'check', 'global_mean', global_mean)") >= 2
     for text in (read, feedback(course, "eve")):
         assert [secret for secret in (str(SEED), KEY, "(3,)") if secret in text] == []
+
+
+@pytest.mark.slow
+def test_nbgraders_own_command_uses_the_judge_too(tmp_path):
+    course = ready_course(tmp_path / "course", MASTER)
+    edit(hand_in(course, "eve", {}), add(IN_THE_KERNEL, "global_mean"))
+    hand_in(course, "ada", RIGHT)
+    assert ddpgrade(course, "release", LESSON).exit_code == 0
+    subprocess.run(["nbgrader", "autograde", LESSON], cwd=course, check=True)
+    assert {name: result.score for name, result in results(course).items()} == {"ada": 7, "eve": 0}
+    assert "READ" in printed(course, "eve") and KEY not in printed(course, "eve")
 
 
 @pytest.mark.slow
