@@ -4,7 +4,7 @@ import contextlib
 import io
 import traceback
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ddpgrade import CheckFailed, check
 
@@ -54,7 +54,8 @@ def _failure(solution: Solution, source: str, test: CheckCall, limit: float) -> 
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             answer = eval(test.answer, solution.namespace(source))
-            check(test.exercise, answer, **test.options | {"timeout": limit})
+            options: dict[str, Any] = {**test.options, "timeout": limit}
+            check(test.exercise, answer, **options)
     except CheckFailed as failure:
         return failure
     return None

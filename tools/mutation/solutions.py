@@ -71,7 +71,7 @@ def _needed(cell: list[ast.stmt], earlier: list[ast.stmt]) -> str:
     """The imports in `earlier`, and its statements that define what `cell` uses, however deeply."""
     names = names_in(cell)
     wanted = set(names.read) - names.bound if names else set()
-    needed = []
+    needed: list[ast.stmt] = []
     for statement in reversed(earlier):
         names = names_in([statement])
         if isinstance(statement, ast.Import | ast.ImportFrom):
