@@ -14,7 +14,7 @@ from nbgrader.preprocessors import NbGraderPreprocessor, SaveCells
 
 from ddpgrade.classroom.course import Course, CourseError, NotGraded
 from ddpgrade.classroom.release.added_exercises import refuse_broken_checks
-from ddpgrade.classroom.release.points import points_in_force, show_points
+from ddpgrade.classroom.release.points import points_in_force, refuse_unknown_tests, show_points
 
 Resources = dict[str, Any]
 
@@ -94,8 +94,9 @@ class SetPoints(NbGraderPreprocessor):
     """Gives the tests the points that term.toml sets, and makes the headings show their points."""
 
     def preprocess(self, nb: NotebookNode, resources: Resources) -> tuple[NotebookNode, Resources]:
-        course = Course.configured(self.config)
-        points = points_in_force(course, resources["nbgrader"]["assignment"])
+        course, names = Course.configured(self.config), resources["nbgrader"]
+        refuse_unknown_tests(course)
+        points = points_in_force(course, names["assignment"], names["notebook"])
         for cell in nb.cells:
             marks = cell.metadata.get("nbgrader", {})
             if marks.get("grade_id") in points:

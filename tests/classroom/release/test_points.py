@@ -7,10 +7,10 @@ import nbformat
 import pytest
 
 from ddpgrade.classroom.course import Course
-from ddpgrade.classroom.release.points import show_points
+from ddpgrade.classroom.release.points import points_in_force, show_points
 from ddplab.course import welcome
-from tests.classroom.rosters import released_course
-from tests.classroom.tiny_course import LESSON, MASTER, ddpgrade, save, snapshot
+from tests.classroom.rosters import enrol, released_course
+from tests.classroom.tiny_course import LESSON, MASTER, ddpgrade, exported, save, snapshot
 from tests.masters.lessons import LESSONS, master
 
 HEADED = MASTER.replace(
@@ -61,6 +61,23 @@ def test_points_for_no_one_test_stop_every_command(course, points, cause):
     (course / "term.toml").write_text(f"[lessons.{LESSON}.points]\n{points}")
     done = ddpgrade(course, "export", "grades.csv")
     assert done.exit_code == 1 and cause in done.stderr
+
+
+def test_an_export_follows_the_lessons_and_points_without_a_release(course):
+    enrol(course, "id\nada\n")
+    with Course.open(course).gradebook() as book:
+        book.add_assignment("02_deleted")
+    (course / "term.toml").write_text(f"lessons.{LESSON}.points.double = 1")
+    assert {key: row[1] for key, row in exported(course).items()} == {("ada", LESSON): "2.5"}
+
+
+def test_two_notebooks_may_give_one_grade_id_different_points(course):
+    first = course / "source" / LESSON / f"{LESSON}.ipynb"
+    shutil.copy(first, first.with_name("second.ipynb"))
+    save(course, MASTER.replace("points=3", "points=7"))
+    opened = Course.open(course)
+    points = [points_in_force(opened, LESSON, name) for name in (LESSON, "second")]
+    assert [each["double_hidden"] for each in points] == [7, 3]
 
 
 @pytest.mark.parametrize("lesson", LESSONS)

@@ -1,5 +1,6 @@
 """Due dates and extensions, whether they are set with our tools or with nbgrader's."""
 
+import random
 import re
 import shutil
 import subprocess
@@ -91,6 +92,36 @@ def test_an_extension_holds_before_and_after_the_submission(course):
     assert in_force(course, "ada") == DUE + 5 * DAY
     set_due(course, LESSON, None, "ada")
     assert in_force(course, "ada") == DUE
+
+
+def test_any_order_of_changes_leaves_the_last_in_force(course):
+    rng, file = random.Random(0), course.root / "term.toml"
+    lessons, hers = in_force(course), None  # Hers is a date, or a length of time from nbgrader.
+    with course.gradebook() as book:
+        book.add_student("ada")
+    for step in range(50):
+        days = rng.randrange(1, 6) * DAY
+        way = rng.choice(["command", "file", "nbgrader", "extend", "remove", "grant"])
+        if way == "command":
+            set_due(course, LESSON, lessons := DUE + days)
+        elif way == "file":
+            file.write_text(f"lessons.{LESSON}.due = {(lessons := DUE + days).isoformat()}")
+        elif way == "nbgrader":
+            set_in_gradebook(course, lessons := DUE + days)
+        elif way in ("extend", "remove"):
+            set_due(course, LESSON, hers := lessons + days if way == "extend" else None, "ada")
+        elif step > 15:
+            with course.gradebook() as book:
+                book.grant_extension(LESSON, "ada", days=days.days, hours=1)
+            hers = days + timedelta(hours=1)
+        expected = lessons + hers if isinstance(hers, timedelta) else max(hers or lessons, lessons)
+        with course.gradebook() as book:
+            if step == 15:
+                book.add_submission(LESSON, "ada")
+            assert deadline(course, book, LESSON, "ada") == expected
+            assert deadline(course, book, LESSON) == course.term.due(LESSON) == lessons
+            if step >= 15:
+                assert book.find_submission(LESSON, "ada").duedate == expected.replace(tzinfo=None)
 
 
 def test_the_command_sets_shows_and_removes(course):

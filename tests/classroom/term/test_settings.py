@@ -39,7 +39,7 @@ def test_the_manuals_example_means_what_the_manual_says(tmp_path):
 
     (empty_course(tmp_path / "course") / "source").symlink_to(REPOSITORY / "source")
     (tmp_path / "course" / "term.toml").write_text(EXAMPLE)
-    points = points_in_force(Course.open(tmp_path / "course"), LESSONS[0])
+    points = points_in_force(Course.open(tmp_path / "course"), LESSONS[0], LESSONS[0])
     changed = ["global_mean_visible", "global_mean_hidden", "q_local_rank_test"]
     assert [points[name] for name in changed] == [3, 3, 0] and sum(points.values()) == 25
 

@@ -21,6 +21,7 @@ from ddpgrade.classroom.autograde.sandbox import PACKAGES, Sandbox
 from ddpgrade.classroom.autograde.submission import digest, files_in, handed_in, printable
 from ddpgrade.classroom.course import Course, NotGraded, unusable_id
 from ddpgrade.classroom.gradebook.grading_record import KEY, GradingRecord, read_json, record_in
+from ddpgrade.classroom.release.points import show_points
 
 # Ends the digest of a grading that left out no cell, which also holds for one that may.
 _EVERY_CELL = "+every-cell"
@@ -42,6 +43,8 @@ class Autograder:
         settings = run_settings(course, lesson, every_cell=every_cell)
         with course.gradebook() as book:
             notebooks = load_references(course, book, lesson)
+        for each in notebooks:
+            show_points(each.notebook)
         listed = course.config.Autograde.get("exclude_overwriting", {}).get(lesson, [])
         editable = set(listed) - {CHECKS_FILE}  # a student's copy must never decide a grade
         supplied = {

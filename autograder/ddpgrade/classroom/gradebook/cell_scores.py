@@ -9,6 +9,7 @@ from ddpgrade.classroom.autograde.reference import tests_digest
 from ddpgrade.classroom.autograde.scoring import Verdict
 from ddpgrade.classroom.course import Course, NotGraded
 from ddpgrade.classroom.gradebook.grading_record import GradingRecord, read_json, record_in
+from ddpgrade.classroom.release.points import points_in_force
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def scored_notebook(course: Course, stored: SubmittedNotebook, files: str | None
     settings = (cell["metadata"].get("nbgrader", {}) for cell in content["cells"])
     then = {each["grade_id"]: each["points"] for each in settings if "points" in each}
     in_book = [*stored.notebook.grade_cells, *stored.notebook.task_cells]
-    changed = course.term.points(lesson)
+    changed = points_in_force(course, lesson, stored.name)
     now = {cell.name: changed.get(cell.name, cell.max_score) for cell in in_book}
     same_tests = record.tests == tests_digest(stored.notebook, then)
     if not same_tests or (files and any(then[name] != now[name] for name in record.verdicts)):

@@ -9,10 +9,8 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal
 
-import nbformat
 from nbgrader.api import Gradebook, MissingEntry, SubmittedAssignment
 from nbgrader.coursedir import CourseDirectory
-from nbgrader.utils import is_grade, is_task
 
 from ddpgrade.classroom.autograde.reference import exercise_of
 from ddpgrade.classroom.autograde.scoring import Kind
@@ -29,6 +27,7 @@ from ddpgrade.classroom.gradebook.grading_record import read_failure
 from ddpgrade.classroom.gradebook.lateness import LateRules, Timing
 from ddpgrade.classroom.gradebook.manual_grades import set_aside
 from ddpgrade.classroom.lms.doubts import late_mark, uncollected_work, ungraded_file
+from ddpgrade.classroom.release.points import points_in_force
 from ddpgrade.classroom.term.due import deadline
 from ddpgrade.classroom.term.times import in_utc, now
 
@@ -255,14 +254,15 @@ class Scorer:
             notebooks = self.book.find_assignment(self.lesson).notebooks
         except MissingEntry:
             notebooks = []
-        points = [(c.name, c.max_score) for n in notebooks for c in n.grade_cells + n.task_cells]
-        if not notebooks:
-            masters = self.course.folder("source", self.lesson).glob("*.ipynb")
-            cells = [cell for master in masters for cell in nbformat.read(master, 4).cells]
-            graded = [c.metadata.nbgrader for c in cells if is_grade(c) or is_task(c)]
-            points = [(cell.grade_id, cell.points) for cell in graded]
-        changed = self.course.term.points(self.lesson)
-        return round(sum(changed.get(name, most) for name, most in points), 9)
+        masters = self.course.folder("source", self.lesson).glob("*.ipynb")
+        names = [each.name for each in notebooks] or [master.stem for master in masters]
+        now = {name: points_in_force(self.course, self.lesson, name) for name in names}
+        points = [
+            now[each.name].get(cell.name, cell.max_score)
+            for each in notebooks
+            for cell in each.grade_cells + each.task_cells
+        ]
+        return round(sum(points if notebooks else (sum(n.values()) for n in now.values())), 9)
 
 
 def exercises(notebook: ScoredNotebook) -> list[ExerciseResult]:

@@ -19,34 +19,30 @@ _TABLE = re.compile(r"(?m)^[> ]*\|[^|\n]*\| *Points *\|.*(?:\n[> ]*\|.*)+")
 _ROW = re.compile(r"(?m)^([> ]*\|[^|\n]*\| *)[\d.]+(?= *\|)")
 
 
-def points_in_force(course: Course, lesson: str) -> dict[str, float]:
-    """The points of each graded cell, by grade id. term.toml's replace the master's."""
-    from ddpgrade.classroom.term.settings_file import advice
-
-    points = {}
-    for master in sorted(course.folder("source", lesson).glob("*.ipynb")):
-        points.update(_points_in(master))
-    exercises = _by_exercise(points)
-    chosen = course.term.points(lesson)
-    for name, total in chosen.items():
-        where = f"{TERM_FILE}: lessons.{lesson}.points"
-        if name in points:
-            points[name] = total
-        elif name not in exercises:
-            known = advice(name, [*exercises, *points], "exercises and tests")
-            raise CourseError(f"{where} names {name!r}, which the master doesn't grade. {known}")
-        elif both := [test for test in exercises[name] if test in chosen]:
-            raise CourseError(f"{where} sets both {name} and its test {both[0]}. Keep one.")
-        else:
-            points.update(_shared(total, {test: points[test] for test in exercises[name]}))
-    return points
+def points_in_force(course: Course, lesson: str, notebook: str) -> dict[str, float]:
+    """The points of a notebook's graded cells, by grade id. term.toml's replace the master's."""
+    master = course.folder("source", lesson) / f"{notebook}.ipynb"
+    points, chosen = _points_in(master) if master.is_file() else {}, course.term.points(lesson)
+    for exercise, tests in _by_exercise(points).items():
+        if exercise in chosen and exercise not in points:
+            points |= _shared(chosen[exercise], {test: points[test] for test in tests})
+    return {test: chosen.get(test, most) for test, most in points.items()}
 
 
 def refuse_unknown_tests(course: Course) -> None:
     """Raise `CourseError` if term.toml can't be read, or sets points that no master has."""
+    from ddpgrade.classroom.term.settings_file import advice
+
     for lesson, settings in course.term.lessons.items():
-        if settings.points:
-            points_in_force(course, lesson)
+        masters = course.folder("source", lesson).glob("*.ipynb") if settings.points else ()
+        tests = [test for master in sorted(masters) for test in _points_in(master)]
+        exercises, where = _by_exercise(tests), f"{TERM_FILE}: lessons.{lesson}.points"
+        for name in (name for name in settings.points if name not in tests):
+            if name not in exercises:
+                known = advice(name, [*exercises, *tests], "exercises and tests")
+                raise CourseError(f"{where} names {name!r}, which no master grades. {known}")
+            if both := [test for test in exercises[name] if test in settings.points]:
+                raise CourseError(f"{where} sets both {name} and its test {both[0]}. Keep one.")
 
 
 def show_points(notebook: NotebookNode) -> None:

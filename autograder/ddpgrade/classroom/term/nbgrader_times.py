@@ -4,7 +4,7 @@ nbgrader has no setting for either, so `nbgrader_config.py` has these functions 
 """
 
 import functools
-import inspect
+import json
 from collections.abc import Callable
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from nbgrader import coursedir, utils
 from nbgrader.apps import api, dbapp, zipcollectapp
 from nbgrader.exchange.default import collect
+from nbgrader.server_extensions.formgrader.apihandlers import AssignmentHandler
 
 from ddpgrade.classroom.course import Course, CourseError, allow_imports_from
 from ddpgrade.classroom.term.due import deadline, due_line
@@ -29,6 +30,7 @@ def set_up_nbgrader(config_file: str) -> None:
     for module in (coursedir, api, zipcollectapp, collect):
         module.parse_utc = _parser(lambda: Course.open(root).stamp_zone)
     _wrap(api.NbGraderAPI, "get_assignment", _get_assignment)
+    _wrap(AssignmentHandler, "put", _edit_assignment)
     _wrap(dbapp.DbAssignmentAddApp, "start", _add_assignment)
 
 
@@ -52,13 +54,19 @@ def _parser(zone: Callable[[], tzinfo]) -> Callable[[datetime | str | None], dat
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a method by `wrapper`, which gets nbgrader's method as its first argument."""
-    original = inspect.unwrap(getattr(owner, name))
+    original = _nbgraders_method(owner, name)
 
     @functools.wraps(original)
     def method(*arguments: Any, **options: Any) -> Any:
         return wrapper(original, *arguments, **options)
 
     setattr(owner, name, method)
+
+
+@functools.cache
+def _nbgraders_method(owner: type, name: str) -> Callable[..., Any]:
+    """The method as it was first found, with nbgrader's decorators, which check the login."""
+    return getattr(owner, name)
 
 
 def _course_of(app: Any) -> Course:
@@ -86,6 +94,18 @@ def _get_assignment(
     elif row and self.timezone != "UTC":
         row["duedate_timezone"] = self.timezone
     return row
+
+
+def _edit_assignment(original: Callable[..., None], self: Any, assignment_id: str) -> None:
+    """Formgrader's Save. Its page ignores errors, so a refusal is shown in the date's place."""
+    try:
+        original(self, assignment_id)
+    except BadTime as error:
+        row = self.api.get_assignment(assignment_id.strip()) or {}
+        refusal = f"{row.get('display_duedate') or 'No date'}, unchanged: {error}"
+        self.write(
+            json.dumps(row | {"duedate": row.get("duedate") or "", "display_duedate": refusal})
+        )
 
 
 def _add_assignment(original: Callable[..., None], self: Any) -> None:

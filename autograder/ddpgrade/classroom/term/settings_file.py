@@ -65,7 +65,8 @@ def _text(content: bytes) -> str:
     text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None:
         raise BadSettings("It is not a text file. Save it as UTF-8.")
-    return "\n".join(str(text).splitlines()) + "\n"
+    # An example that is pasted from a web page may have no-break spaces.
+    return "\n".join(str(text).replace("\N{NO-BREAK SPACE}", " ").splitlines()) + "\n"
 
 
 @lru_cache(maxsize=4)
@@ -74,7 +75,7 @@ def _parse(content: bytes) -> Term:
         data = tomllib.loads(_text(content))
     except tomllib.TOMLDecodeError as error:
         raise BadSettings(f"It is not valid TOML: {error}.") from error
-    if data.get("version", VERSION) != VERSION:
+    if type(data.get("version")) is int and data["version"] != VERSION:
         raise BadSettings(f"It has version {data['version']!r}, and this ddpgrade reads {VERSION}.")
     try:
         return Term.model_validate(data)
