@@ -3,6 +3,7 @@
 nbgrader has no setting for either, so `nbgrader_config.py` has these functions replace its own.
 """
 
+import copy
 import functools
 import json
 from collections.abc import Callable
@@ -70,7 +71,10 @@ def _nbgraders_method(owner: type, name: str) -> Callable[..., Any]:
 
 
 def _course_of(app: Any) -> Course:
-    return Course(Path(app.coursedir.root), app.coursedir.config)
+    """Formgrader sets up its folders apart from its settings, so they are taken from the app."""
+    config = copy.deepcopy(app.config)
+    config.CourseDirectory.update(app.coursedir.trait_values(config=True))
+    return Course(Path(app.coursedir.root), config)
 
 
 def _get_assignment(
