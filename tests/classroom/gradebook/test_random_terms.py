@@ -116,7 +116,8 @@ class Term:
         self.starter = (course / "notebooks" / LESSON / f"{LESSON}.ipynb").read_text("utf-8")
 
     def submit(self):
-        model, student = self.model, self.random.choice(list(STUDENTS))
+        model = self.model
+        student = self.random.choice([*STUDENTS, *[who for who, _ in model.comments] * 3])
         answers = {name: self.random.choice(choices) for name, choices in ANSWERS.items()}
         earlier = [download[student] for download in self.downloads if student in download]
         if earlier:  # Most resubmissions keep an answer, or go back to one.
@@ -287,7 +288,7 @@ STORIES = {
 
 @pytest.mark.parametrize(
     ("seed", "length"),
-    [(1, 6), (2, 6), *(pytest.param(n, 30, marks=pytest.mark.slow) for n in range(3, 15))],
+    [(1, 4), (2, 4), *(pytest.param(n, 30, marks=pytest.mark.slow) for n in range(3, 15))],
 )
 def test_every_export_agrees_with_the_model(tmp_path, tmp_path_factory, monkeypatch, seed, length):
     course = released_course(tmp_path, tmp_path_factory)
@@ -296,7 +297,7 @@ def test_every_export_agrees_with_the_model(tmp_path, tmp_path_factory, monkeypa
     monkeypatch.setattr(
         times, "system_time", SimpleNamespace(time=lambda: term.model.now.timestamp())
     )
-    opening = [Term.change_rules, *[Term.set_due_date] * bool(seed % 4), *ROUND]
+    opening = [Term.change_rules, *[Term.set_due_date] * bool(seed % 4), *ROUND, *ROUND]
     stories = term.random.choices(list(STORIES), list(STORIES.values()), k=length)
     for step in opening + [step for story in stories for step in story]:
         step(term)

@@ -5,6 +5,7 @@ Exports, feedback, the report, Formgrader and the lines of `ddpgrade grade` all 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal
@@ -182,7 +183,7 @@ class Scorer:
     def _timing(self, student: str, submission: SubmittedAssignment | None) -> Timing:
         course, lesson = self.course, self.lesson
         due = deadline(course, self.book, lesson, student)
-        extended = due != deadline(course, self.book, lesson)
+        extended = due != self._due
         if (mark := late_mark(course, lesson, student)) is not None:
             return Timing(due, extended, marked_late=mark)
         if course.folder("submitted", lesson, student).is_dir():
@@ -236,6 +237,10 @@ class Scorer:
             points=sum(scores),
             penalty=penalty,
         )
+
+    @cached_property
+    def _due(self) -> datetime | None:
+        return deadline(self.course, self.book, self.lesson)
 
     @cached_property
     def _rules(self) -> LateRules:
