@@ -76,7 +76,7 @@ def _encode(value: Any, inside: frozenset[int]) -> Any:
     if _is_record(kind):
         return ["record", kind.__module__, kind.__qualname__, *each(_fields(value))]
     if isinstance(value, Wrong):
-        parts = (value.mistake, value.evidence, value.kind, value.diagnosis, value.cluster)
+        parts: Any = (value.mistake, value.evidence, value.kind, value.diagnosis, value.cluster)
         return ["Wrong", *each(parts)]
     if kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
         flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
@@ -159,7 +159,7 @@ def _record(module: str, name: str, *values: Any) -> Any:
     if _is_enum(kind):
         return kind[values[0]]
     if issubclass(kind, tuple):
-        return kind._make(values)  # type: ignore[attr-defined]
+        return kind._make(values)
     record = object.__new__(kind)  # without running `__post_init__`
     for field, value in zip(dataclasses.fields(kind), values, strict=True):
         object.__setattr__(record, field.name, value)

@@ -81,7 +81,7 @@ def unpack_call(code: bytes) -> tuple[Callable[..., Any], tuple[Any, ...], list[
         if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
             setattr(sys.modules["__main__"], definition.__qualname__, definition)
     _received.update((id(definition), definition) for definition in definitions)
-    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign,assignment]
+    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
     return fn, args, definitions
 
 

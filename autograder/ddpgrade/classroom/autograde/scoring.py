@@ -83,7 +83,7 @@ def score_test(
     test: str, points: float, hidden: str, reply: dict[str, Any], check: Check
 ) -> Scored:
     """`hidden` is the part of the test that students don't get. Output plays no part."""
-    calls, passes, made = split(test).calls, [], set()
+    calls, passes, made = split(test).calls, list[str](), set[int]()
     for hand_in in _hand_ins(reply, len(calls)):
         call = calls[hand_in.call]
         id, outcome = call.id or hand_in.id, _outcome(call, hand_in, check)
