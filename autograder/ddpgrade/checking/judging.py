@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from ddpgrade.checking.verdict import CheckFailed
 from ddplab.analysis.words import listed
-from ddplab.launcher.serialization import SerializationError
 
 if TYPE_CHECKING:  # the kit imports torch
     from ddpgrade.kit.exercises import Exercise
@@ -24,11 +23,6 @@ def require_callable(exercise_id: str, answer: Any) -> None:
             "Pass it without calling it, and don't give its name to anything else.",
             kind="unusable",
         )
-
-
-def unsendable(error: SerializationError) -> tuple[str, str]:
-    """The mistake and the evidence, for an answer that can't be pickled."""
-    return "it can't be sent to the ranks.", str(error)
 
 
 def judge(

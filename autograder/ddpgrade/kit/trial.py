@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ddpgrade.checking.judging import unsendable
+from ddpgrade.checking import UNSENDABLE
 from ddpgrade.kit import plain_data
 from ddpgrade.kit.crashes import Explainer, killed, verdict_on
 from ddpgrade.kit.expect import expect_type
@@ -203,7 +203,7 @@ class Trial:
         try:
             run = self.launcher.launch(_on_rank, probe, self.answer, args, **options)
         except SerializationError as error:
-            raise Wrong(*unsendable(error), kind="unusable") from None
+            raise Wrong(UNSENDABLE, str(error), kind="unusable") from None
         except LaunchError as error:
             results = _decoded(error.run.results, options["world_size"], some_failed=True)
             self.last_run = error.run = replace(error.run, results=results)

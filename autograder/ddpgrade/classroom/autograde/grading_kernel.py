@@ -13,7 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ddpgrade.checking.judging import require_callable, unsendable
+from ddpgrade.checking import UNSENDABLE
+from ddpgrade.checking.judging import require_callable
 from ddpgrade.checking.verdict import CheckFailed
 from ddpgrade.classroom.autograde.stored_answer import StoredAnswer
 from ddplab import magic
@@ -77,7 +78,7 @@ class GradingKernel:
             except CheckFailed as failure:
                 fields["refusal"] = [failure.mistake, *failure.evidence]
             except SerializationError as error:
-                fields["refusal"] = unsendable(error)
+                fields["refusal"] = [UNSENDABLE, str(error)]
         self.handed_in.append(fields)
 
 
