@@ -625,6 +625,12 @@ class CountsWithinTheEpoch(Usual):
         return (self.step - len(self.log) * len(self.loader)) % self.args.save_every == 0
 
 
+@wrong("main_resume", "`save_every` is 1")
+class SavesOnARemainderOfOne(Usual):
+    def checkpoint_is_due(self):
+        return self.step % self.args.save_every == 1
+
+
 @right("main_resume")
 class AlsoSavesAfterEachEpoch(CountsWithinTheEpoch):
     def report(self, entry):

@@ -4,6 +4,7 @@ import re
 
 from ddpgrade.exercises.lesson12_capstone.job import (
     EPOCHS,
+    ONE_OFF_WORLD_SIZE,
     FinishedRun,
     SmallJob,
     same_weights,
@@ -16,7 +17,6 @@ from ddpgrade.kit.expect import expect
 from ddpgrade.kit.training import flat
 from ddpgrade.kit.words import counted, name_ranks
 
-_ONE_RANK_WORLD_SIZE = 3  # at which it also runs as a job of one rank
 _EPOCH_LINE = re.compile(r"\bepoch +(\d+):")
 
 
@@ -38,7 +38,7 @@ def main_files(trial: Trial) -> None:
 
 def judge_files_of_one_rank(job: SmallJob) -> None:
     """Whichever rank the script chooses to write, a job of one rank must have it too."""
-    if job.trial.world_size != _ONE_RANK_WORLD_SIZE:
+    if job.trial.world_size != ONE_OFF_WORLD_SIZE:
         return
     try:
         judge_files(job.run("one-rank", one_rank=True), nodes=1)

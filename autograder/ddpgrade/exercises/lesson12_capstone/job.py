@@ -33,6 +33,7 @@ EPOCHS = 3
 STEPS_IN_EPOCH = 9
 SAVE_EVERY = 3  # so an epoch has room for two kills, and ends on a checkpoint
 SAVE_SELDOM = 6  # doesn't divide an epoch, so the log gets ahead of the checkpoint
+ONE_OFF_WORLD_SIZE = 3  # the cases that needn't be repeated run at this size alone
 SCORES = ("train_loss", "test_loss", "accuracy")
 
 

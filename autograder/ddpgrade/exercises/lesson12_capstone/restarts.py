@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from ddpgrade.exercises.lesson12_capstone.files import judge_files, judge_files_of_one_rank
 from ddpgrade.exercises.lesson12_capstone.job import (
     EPOCHS,
+    ONE_OFF_WORLD_SIZE,
     SAVE_EVERY,
     SAVE_SELDOM,
     SCORES,
@@ -70,19 +71,30 @@ def judge_resume(job: SmallJob, undisturbed: FinishedRun) -> None:
     ]
     _judge_kills(job, "killed", undisturbed, kills)
 
-    seldom = job._replace(options={**job.options, "save_every": SAVE_SELDOM})
     kills = [
         # The first epoch is in log.json, and the latest checkpoint may be from the middle of it.
         KillPoint(last, "training", epoch + 1, job.scratch / "sixth"),
         # Too late for that checkpoint, and too soon for a count that began again with the epoch.
         KillPoint(last, "training", SAVE_SELDOM + 1, job.scratch / "seventh"),
     ]
+    _judge_save_every(job, SAVE_SELDOM, undisturbed, kills)
+
+    if job.trial.world_size == ONE_OFF_WORLD_SIZE:
+        # No rank is left to go on to the save after this step, and be stopped halfway through it.
+        kill = KillPoint(None, "training", epoch + 2, job.scratch / "eighth")
+        _judge_save_every(job, 1, undisturbed, [kill])
+
+
+def _judge_save_every(
+    job: SmallJob, every: int, undisturbed: FinishedRun, kills: Sequence[KillPoint]
+) -> None:
+    job, name = job._replace(options={**job.options, "save_every": every}), f"every-{every}"
     try:
-        _judge_kills(seldom, "seldom-killed", undisturbed, kills)
+        _judge_kills(job, f"{name}-killed", undisturbed, kills)
     except Wrong:
         # `save_every` may change the results with no kill too. Only then is another run needed.
         kills = [kill._replace(note=kill.note.with_suffix(".again")) for kill in kills]
-        _judge_kills(seldom, "seldom-killed-again", seldom.run("seldom-undisturbed"), kills)
+        _judge_kills(job, f"{name}-killed-again", job.run(name), kills)
 
 
 def _judge_kill_between_files(job: SmallJob, undisturbed: FinishedRun, epoch: int) -> None:

@@ -81,7 +81,8 @@ class ScriptHistory:
 class KillPoint(NamedTuple):
     """`rank` dies at the first such moment after `steps` steps. Its history goes to `note`.
 
-    With no `rank`, one of `files` is written, and then the rank dies that comes to write another.
+    With no `rank`, any rank that gets there dies. Given `files`, that is when one of them has been
+    written, and the rank comes to write another.
     """
 
     rank: int | None
@@ -238,8 +239,9 @@ class _Watcher:
             self._die(self._kill)
 
     def _die(self, kill: KillPoint) -> None:
-        if not kill.note.exists():  # or another rank has died, and the job is being ended
-            kill.note.write_bytes(plain_data.encode((self._rank, self.history)))
+        draft = kill.note.with_suffix(f".{self._rank}")  # several ranks may be dying
+        draft.write_bytes(plain_data.encode((self._rank, self.history)))
+        draft.replace(kill.note)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
