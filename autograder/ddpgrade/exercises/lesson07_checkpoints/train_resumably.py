@@ -134,6 +134,7 @@ def _require_plain_training(got: Histories, job: TrainingJob) -> None:
     """With no interruption, the student's loop must train as one without checkpoints does."""
     when, weights = "With no checkpoint and no kill", plain_weights(job, got)
     for rank, own in enumerate(got):
+        expect(own.steps, "it doesn't train `model`.", f"Rank {rank} never ran a forward pass.")
         batches = job.batches(len(got), rank)
         for number, (step, batch) in enumerate(zip(own.steps, batches, strict=False), 1):
             if step.samples != batch:
