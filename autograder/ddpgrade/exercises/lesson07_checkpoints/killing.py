@@ -3,16 +3,18 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 import torch.distributed as dist
 
 from ddpgrade.kit import Wrong
-from ddpgrade.kit.crashes import Crash, killed
+from ddpgrade.kit.crashes import Crash
 
 _LESS_THAN_ANY_CHECKPOINT = 512  # bytes
+_STOPPED_WRITER = 73  # an exit code. A SIGKILL could as well have come from the machine.
 
 OTHER_WRITER = Crash(
-    [killed("SIGKILL"), lambda error: 0 not in error.ranks],
+    lambda error: any(died.code == _STOPPED_WRITER for died in error.diagnosis.died.values()),
     "rank 0 isn't the only one to write.",
     "Another rank began to write a file, and the check stopped it there.",
     "Two writers can spoil one file, and several files can't be replaced as one.",
@@ -32,7 +34,7 @@ def die(*_: object) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def die_after_writing(size: int) -> None:
+def die_after_writing(size: int, how: Callable[..., None] = die) -> None:
     """From now on, this process is killed when a file that it writes would exceed `size` bytes.
 
     The operating system keeps count, so it makes no difference how the file is written.
@@ -40,11 +42,11 @@ def die_after_writing(size: int) -> None:
     import resource
 
     sys.dont_write_bytecode = True  # or an import could be the write that ends it
-    signal.signal(signal.SIGXFSZ, die)
+    signal.signal(signal.SIGXFSZ, how)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
 
 def let_only_rank_0_write() -> None:
-    """Any other rank that writes a checkpoint is killed, which `OTHER_WRITER` explains."""
+    """Any other rank that writes a checkpoint is ended, which `OTHER_WRITER` explains."""
     if dist.get_rank() != 0:
-        die_after_writing(_LESS_THAN_ANY_CHECKPOINT)
+        die_after_writing(_LESS_THAN_ANY_CHECKPOINT, lambda *_: os._exit(_STOPPED_WRITER))

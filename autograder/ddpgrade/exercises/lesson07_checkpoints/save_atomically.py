@@ -105,7 +105,8 @@ def save_atomically(trial: Trial) -> None:
         path = Path(folder).resolve() / f"run-{size}.pt"
         found_first, first_renames = _require_saved(trial, old, path)
 
-        killed = trial.run_until_killed(_save, new, path, path.stat().st_size // 2)
+        half = path.stat().st_size // 2
+        killed = trial.run_until_killed(_save, new, path, half, crashes=[killing.OTHER_WRITER])
         expect(killed, "it saves only once.", "With a file at `path`, a second call wrote nothing.")
         if not _holds(_contents(path), old):
             left = "was cut short and can't be loaded" if path.exists() else "was gone"
