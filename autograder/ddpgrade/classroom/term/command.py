@@ -17,7 +17,8 @@ def due(
         raise CourseError("Name the lesson.")
     if time is not None and remove:
         raise CourseError("Give a time or --remove, not both.")
-    lessons, notes = course.select([] if lesson is None else [lesson]), []
+    lessons = course.select([] if lesson is None else [lesson])
+    notes: list[str] = []
     if student is not None:
         student, notes = _student(course, student, lessons[0])
     if time is not None or remove:
