@@ -249,7 +249,7 @@ def unflatten(flat, parameters):
     return [(p, piece.view_as(p)) for p, piece in zip(parameters, split, strict=True)]
 
 
-@wrong("naive_ddp", "each rank keeps its own gradients")
+@wrong("naive_ddp", "a rank keeps its own gradients")
 class NaiveReducingCopies(Naive):
     def finish_gradient_sync(self):
         dist.all_reduce(flatten(self.trained))
@@ -802,7 +802,7 @@ class BucketsNeverReset(Buckets):
     finish_gradient_sync = Overlap.finish_gradient_sync
 
 
-@wrong("bucket_ddp", "each rank keeps its own gradients")
+@wrong("bucket_ddp", "a rank keeps its own gradients")
 class BucketsUnpackedBeforeTheWait(Buckets):
     def complete(self, handle, sent):
         for parameter, piece in unflatten(*sent):
@@ -882,6 +882,13 @@ class QuietWithoutFinally(QuietBuckets):
         self.syncing = False
         yield
         self.syncing = True
+
+
+@wrong("no_sync_ddp", "gets no context manager")
+class QuietWithoutYield(QuietBuckets):
+    @contextmanager
+    def no_sync(self):
+        self.syncing = False
 
 
 @wrong("no_sync_ddp", "swallows exceptions")

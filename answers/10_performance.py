@@ -322,6 +322,12 @@ def prediction_from_the_last_bucket(buckets, backward, rest, *ring):
     return prediction_by_longest_path(buckets[::-1], backward, rest, *ring)
 
 
+@wrong("predict_step", "buckets of a few bytes")
+def prediction_a_byte_late(buckets, backward, rest, *ring):
+    ready = [moment + backward / sum(buckets) for moment in ready_times(buckets, backward)]
+    return rest + link_is_done(ready, transfers(buckets, *ring))
+
+
 def started(tensor, op=dist.ReduceOp.SUM):
     return dist.all_reduce(tensor, op, async_op=True).get_future()
 

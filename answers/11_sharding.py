@@ -638,6 +638,11 @@ def outermost_unit_first(model, mesh):
     return model
 
 
+@wrong("shard_model", "over the `mesh` that it was given")
+def units_on_another_mesh(model, mesh):
+    return units(dist.init_device_mesh("cpu", (dist.get_world_size(),)), *model.blocks, model)
+
+
 @wrong("shard_model", "must return the model")
 def units_without_a_return(model, mesh):
     units(mesh, *model.blocks, model)

@@ -45,6 +45,11 @@ _CRASHES = [
         show="nothing",
     ),
     Crash(
+        raised("'NoneType' object is not an iterator", "not support the context manager protocol"),
+        "a `with` statement gets no context manager.",
+        "no_sync() needs both the @contextmanager above it and a `yield`.",
+    ),
+    Crash(
         raised("NoneType"),
         "it raises an error, perhaps over a .grad that is None.",
         given="A frozen parameter never gets one. The others get theirs one by one, and not always "

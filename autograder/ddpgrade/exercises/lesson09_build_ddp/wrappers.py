@@ -214,7 +214,7 @@ def _judge_gradients(rank: int, step: int, got: Named, local: list[list[Named]])
         raise Wrong("the gradients are divided by the wrong number.", seen)
     if factor_of(_mean_over_ranks([local[rank]])) is not None:
         raise Wrong(
-            "each rank keeps its own gradients.",
+            "a rank keeps its own gradients.",
             f"{where} .grad holds nothing of the other ranks'.",
             "Does the result get back into .grad, and only after the wait? A copy, such as "
             "torch.cat makes, is not .grad.",

@@ -142,9 +142,11 @@ class KnownStep:
     ],
 )
 def predict_step(trial: Trial) -> None:
-    def known(name: str, megabytes: list[int], ratio: float, busy_from: int, n: int) -> KnownStep:
+    def known(
+        name: str, sizes: list[int], ratio: float, busy_from: int, n: int, unit: int = _MB
+    ) -> KnownStep:
         """On `n` ranks, where sending a byte takes `ratio` times as long as computing it."""
-        buckets = [size * _MB for size in megabytes]
+        buckets = [size * unit for size in sizes]
         backward, rest = trial.randint(200, 300) / 100, trial.randint(50, 150) / 100
         sent = 2 * max(n - 1, 1) / n * sum(buckets)
         ring = Ring(n, trial.randint(10, 20) / 1000 / n, sent / (ratio * backward))
@@ -157,6 +159,7 @@ def predict_step(trial: Trial) -> None:
         known("a slow link", [10, 10, 10, 10], 3, 0, ranks),
         known("buckets of different sizes", [2, 30, 4, 3, 1], 0.7, 1, ranks),
         known("buckets of different sizes", [12, 2, 20, 25, 3, 2], 0.6, 3, 2 * ranks),
+        known("buckets of a few bytes", [3, 31, 5, 3, 1], 0.7, 1, ranks, unit=1),
         known("one rank", [10, 20], 1, 1, 1),
     ]
     cases = [(step.buckets, step.backward, step.rest, *astuple(step.ring)) for step in steps]
@@ -196,7 +199,7 @@ def _judge_predictions(predicted: list[tuple[KnownStep, float]]) -> None:
             causes.pop() if len(causes) == 1 else "the prediction is off.",
             f"The case is {step.name}: {step.ring}.",
             f"backward is {brief(step.backward)} s and rest is {brief(step.rest)} s. Bucket sizes "
-            f"in MB: {', '.join(f'{size / _MB:.0f}' for size in step.buckets)}.",
+            f"in bytes: {', '.join(f'{size:_}' for size in step.buckets)}.",
             f"Time on the link, in seconds: {briefly(step.transfers)}.",
             f"It returned {brief(got)}, and the step takes {brief(step.seconds)}.",
         )

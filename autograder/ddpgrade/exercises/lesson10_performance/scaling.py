@@ -50,8 +50,8 @@ def scaling_efficiency(trial: Trial) -> None:
     by_case = trial.call_each([(runs,) for runs, _ in cases], crashes=[_NO_SINGLE_RANK])
     for results in by_case:
         expect_type(results, dict)
-    for results in zip(*by_case, strict=True):
-        _judge_efficiencies([(*case, got) for case, got in zip(cases, results, strict=True)])
+    for own in zip(*by_case, strict=True):
+        _judge_efficiencies([(*case, got) for case, got in zip(cases, own, strict=True)])
 
 
 def _near_misses(runs: Runs, wanted: Efficiencies) -> dict[str, Efficiencies]:

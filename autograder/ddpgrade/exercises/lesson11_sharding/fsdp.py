@@ -14,6 +14,7 @@ from ddpgrade.kit.training import Batch, flat, trained, updates, weights_of
 from ddpgrade.kit.words import brief, listed
 
 _WORDS, _LEARNING_RATE = 11, 0.05
+_MESH_NAMES = ("shards",)  # which the default mesh lacks
 _BAD_UNITS = [
     Crash(
         raised("does not support containers"),
@@ -37,7 +38,7 @@ _BAD_UNITS = [
 
 
 def cpu_mesh() -> dist.DeviceMesh:
-    return dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    return dist.init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=_MESH_NAMES)
 
 
 def gathered(shards: Iterable[Any]) -> Tensor:
@@ -78,6 +79,7 @@ class Sharded(NamedTuple):
     returned: str | None = None  # what came back, if not the model
     unsharded: Sequence[str] = ()
     tied: bool = True
+    on_the_mesh: bool = True
     whole: Sequence[int] = ()  # the most blocks seen whole at once
     weights: Tensor = torch.empty(0)  # after training
 
@@ -103,6 +105,9 @@ def _shard_and_train(answer: Answer, model: Stack, words: Tensor) -> Sharded:
     ends_tied = model.head.weight is model.embed.weight
     if unsharded or ends_tied != tied:
         return Sharded(unsharded=unsharded, tied=ends_tied)
+    meshes = [p.device_mesh for p in model.parameters() if isinstance(p, DTensor)]
+    if any(mesh.mesh_dim_names != _MESH_NAMES for mesh in meshes):
+        return Sharded(tied=tied, on_the_mesh=False)
     seen: list[list[int]] = [[]]
     for layer in model.blocks.modules():
         if isinstance(layer, nn.Linear):
@@ -157,6 +162,8 @@ def _judge_units(found: Sharded, tied: bool, rank: int) -> None:
     if tied and not found.tied:
         why = "Each unit makes new parameters of its own, so the two must be in the same one."
         raise Wrong("embed and head no longer share their weight.", why)
+    why = "Without it, fully_shard takes all ranks, and a device type of its own choice."
+    expect(found.on_the_mesh, "a unit isn't sharded over the `mesh` that it was given.", why)
     if len(found.whole) > 1:
         seen = f"In the forward pass, rank {rank} held all of blocks {listed(found.whole)}."
         ask = "Is each block a unit, and is it sharded again when it has run?"

@@ -183,10 +183,10 @@ def _verdict_on(
             f"The first {number - 1} steps of {recipe} were right. The next was by a new Zero1 on "
             "a copy of the model, after load_state_dict(), and isn't the plain optimizer's.",
         )
-    if all(close(got, before) for got in by_rank):
+    if number == 1 and all(close(got, before) for got in by_rank):
         return Wrong(
             "the weights never change.",
-            f"{when}, the model is as it was before that step.",
+            f"{when}, the model is as it was.",
             "If the inner optimizer works on a copy, does that get a .grad, and is it copied back?",
         )
     if not all(close(got, by_rank[0]) for got in by_rank):
@@ -194,7 +194,7 @@ def _verdict_on(
         ask = "Each rank updates its own share. How does it learn of the other shares?"
         return Wrong("the ranks end the step with different weights.", seen, ask)
     wrong = int((~by_rank[0].float().isclose(wanted, rtol=1e-4, atol=1e-5)).sum())
-    if stale[0] >= 0.9 * wrong:
+    if number == 1 and stale[0] >= 0.9 * wrong:
         seen = f"{when}, {stale[0]} of {len(moved)} weights have their old value on every rank."
         ask = "Does every weight have an owner, and is it the owner's value that the others get?"
         return Wrong("some weights are never updated.", seen, ask)
