@@ -55,6 +55,14 @@ def test_moodles_later_zip_wins_without_times(empty):
     assert handed_in(empty, "000451") == {NOTEBOOK: "3"}
 
 
+def test_a_folders_timestamp_is_read_in_the_terms_zone_and_orders_it(course):
+    (course / "term.toml").write_text('timezone = "Europe/Berlin"\n')
+    for text, time in [("b", "2026-03-02 10:00"), ("a", "2026-03-02 10:30 +0200")]:
+        collect(course, {f"student01/{LESSON}/{NOTEBOOK}": text, "student01/timestamp.txt": time})
+    stamp = "2026-03-02 09:00:00.000000 UTC"
+    assert handed_in(course, "student01") == {NOTEBOOK: "b", "timestamp.txt": stamp}
+
+
 def test_a_true_time_replaces_the_mark_until_the_work_is_handed_in_again(course):
     set_due_date(course)
     late = {FIRST.replace("_101", "_LATE_101"): "a"}
@@ -136,7 +144,7 @@ def test_an_undone_submission_keeps_no_score_and_an_archived_one_keeps_its_own(c
     assert exported(course)["student01", LESSON][0] == "6.5"
 
     ddpgrade(course, "collect", LESSON, "--undo")
-    assert exported(course)["student01", LESSON][0] in ("0", "")
+    assert exported(course)["student01", LESSON][2] in ("missing", "not due")
     assert exported(course)["student02", LESSON] == ("6.5", "6.5", "graded")
     assert not (course / "feedback/student01" / LESSON).exists()
 

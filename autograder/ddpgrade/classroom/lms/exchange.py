@@ -11,9 +11,8 @@ from ddpgrade.classroom.course import Course, CourseError, unusable_id
 from ddpgrade.classroom.lms.archive import Refused, folder_entries
 from ddpgrade.classroom.lms.download import Download, Unmatched, Upload
 from ddpgrade.classroom.lms.students import StudentIndex
-from ddpgrade.classroom.lms.timestamps import read_stamp_time
 from ddpgrade.classroom.term.due import deadline, extensions
-from ddpgrade.classroom.term.times import BadTime
+from ddpgrade.classroom.term.times import BadTime, parse_time
 
 # `nbgrader submit` ends a name with + and random letters. The time may end in +03 or +0300.
 _RANDOM_END = re.compile(r"\+(?!\d\d(\d\d)?$)[\w=-]+$")
@@ -40,7 +39,7 @@ def read_exchange(
             f"class in nbgrader_config.py, and run `nbgrader collect {lesson}`."
         )
     directory = course.directory()
-    exchange = default.Exchange(coursedir=directory, config=course.config)
+    exchange = default.ExchangeSubmit(coursedir=directory, config=course.config)
     inbound = Path(exchange.root, directory.course_id, "inbound")
     if not inbound.is_dir():
         raise CourseError(
@@ -49,7 +48,6 @@ def read_exchange(
         )
 
     download = Download()
-    zones = tz.gettz(exchange.timezone), course.term.zone  # The first as `nbgrader submit` has it.
     attempts: dict[str, list[tuple[datetime, str, Path]]] = {}
     for folder in sorted(inbound.iterdir()):
         sender, found, rest = folder.name.rpartition(f"+{lesson}+")
@@ -61,7 +59,7 @@ def read_exchange(
             download.unmatched[name] = Unmatched("was not made by `nbgrader submit`", set())
             continue
         try:
-            time = read_stamp_time(_RANDOM_END.sub("", rest), *zones)
+            time = _time(_RANDOM_END.sub("", rest), exchange.timezone, course)
         except BadTime as error:
             why = f"has a time that {error}. Set c.Exchange.timezone to the students' setting"
             name = folder.name.encode(errors="replace").decode()
@@ -82,6 +80,15 @@ def read_exchange(
         if (owner := _owner(folder)) != sender:
             download.notes.append(f"{student}'s submission was made by the account {owner}.")
     return download
+
+
+def _time(stamp: str, timezone: str, course: Course) -> datetime:
+    """The time that `nbgrader submit` stamped. An abbreviation may also be the term's zone's."""
+    zone = tz.gettz(timezone)
+    try:
+        return parse_time(stamp, zone, earlier_if_repeated=True)
+    except BadTime:
+        return parse_time(stamp, course.term.zone or zone, earlier_if_repeated=True)
 
 
 def _owner(folder: Path) -> str:

@@ -19,7 +19,7 @@ from ddpgrade.classroom.lms.undo import collecting
 from ddpgrade.classroom.term.due import deadline
 
 
-class Collect(default.ExchangeCollect):  # type: ignore[misc]
+class Collect(default.ExchangeCollect):
     """For `c.ExchangeFactory.collect`. It follows no link, limits sizes and keeps what it replaces.
 
     nbgrader's `--update`, `--before-duedate` and `--student` mean what they do in nbgrader.

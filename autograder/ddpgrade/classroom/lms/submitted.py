@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from enum import StrEnum
 from pathlib import Path
 
@@ -14,10 +14,9 @@ from ddpgrade.classroom.lms.doubts import JUST_LATE, Mark, late_mark, read_stamp
 from ddpgrade.classroom.lms.download import Upload
 from ddpgrade.classroom.lms.history import LOG, Log, Seen, history_of
 from ddpgrade.classroom.lms.notebooks import Lessons
-from ddpgrade.classroom.lms.timestamps import read_stamp_time
 from ddpgrade.classroom.lms.undo import Journal
 from ddpgrade.classroom.lms.unpack import SECRET, TIMESTAMP, unpack
-from ddpgrade.classroom.term.times import BadTime
+from ddpgrade.classroom.term.times import BadTime, parse_time
 from ddplab.course.atomic import replace_file, replace_folder
 
 _REFUSAL = "REFUSED.txt"
@@ -71,9 +70,7 @@ class Store:
 
     def _time(self, stamp: str | None) -> datetime | None:
         try:
-            return (
-                read_stamp_time(stamp, self.zone or UTC, self.course.term.zone) if stamp else None
-            )
+            return parse_time(stamp, self.zone or self.course.stamp_zone) if stamp else None
         except BadTime as error:
             raise Refused(f"its timestamp.txt holds {stamp!r}, which {error}") from error
 

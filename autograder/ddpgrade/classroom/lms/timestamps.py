@@ -86,11 +86,3 @@ def _grades(worksheet: Table, rows: dict[str, Row]) -> GradeColumn:
     maximum = next(filter(None, (number(row.get(most)) for row in worksheet.rows)), None)
     grades = {student: row.get(grade) for student, row in rows.items()}
     return GradeColumn("moodle", "", "", maximum, grades)
-
-
-def read_stamp_time(text: str, zone: tzinfo | None, term_zone: tzinfo | None) -> datetime:
-    """A time as nbgrader stamps it, in `zone`. An abbreviation may be the term's zone's too."""
-    try:
-        return parse_time(text, zone, earlier_if_repeated=True)
-    except BadTime:
-        return parse_time(text, term_zone or zone, earlier_if_repeated=True)
