@@ -23,7 +23,7 @@ _BAD_UNITS = [
         show="all",
     ),
     Crash(
-        raised("Invariant encountered"),
+        raised("Cannot concatenate overlapping meshes"),
         "a parameter is sharded twice.",
         "A call takes every parameter below its module. Do your calls go from the inside out?",
         show="all",
