@@ -83,7 +83,8 @@ def test_every_patch_fails_on_a_changed_name(pretend):
 
 def test_every_patch_fails_on_a_changed_signature(pretend):
     ignore_arguments = {target for target in SIGNATURES if SIGNATURES[target] == "..."}
-    assert ignore_arguments == {*patching.NEED_A_REAL_GPU, "torch:device"}
+    unreadable = {"torch:device", "torch.distributed:init_process_group"}
+    assert ignore_arguments == {*patching.NEED_A_REAL_GPU, *unreadable}
     for target in SIGNATURES.keys() - ignore_arguments:
         original = find(target)
         names = [name for name in SIGNATURES[target].split(", ") if name not in ("", "...")]

@@ -7,6 +7,7 @@ nothing, and calls no function that the bytes name.
 import base64
 import dataclasses
 import enum
+import inspect
 import json
 import reprlib
 import sys
@@ -30,7 +31,7 @@ _RECORD_MODULES = (
 _COLLECTIONS: dict[str, type] = {
     kind.__name__: kind for kind in (torch.Size, list, tuple, set, frozenset)
 }
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_DEVICE = type(torch.empty(0).device)  # simulated GPUs replace `torch.device` itself
 
 
 class NotPlainData(ValueError):
@@ -109,9 +110,6 @@ def _encode(value: Any, inside: frozenset[int]) -> Any:
     return _opaque(value)
 
 
-_DEVICE = type(torch.empty(0).device)  # simulated GPUs replace `torch.device` itself
-
-
 def _is_dense(tensor: torch.Tensor) -> bool:
     unusual = tensor.is_meta or tensor.is_quantized or tensor.is_nested
     return tensor.layout is torch.strided and not unusual
@@ -188,6 +186,13 @@ def _parameter(*parts: Any) -> torch.nn.Parameter:
     return parameter
 
 
+def _dtype(name: str) -> torch.dtype:
+    found = inspect.getattr_static(torch, name.removeprefix("torch."))
+    if not isinstance(found, torch.dtype):
+        raise TypeError
+    return found
+
+
 def _numpy(raw: bytes, dtype: str, shape: tuple[int, ...], scalar: bool) -> Any:
     if np.dtype(dtype).kind not in "biufc":
         raise TypeError
@@ -207,6 +212,6 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "range": range,
     "complex": complex,
     "path": PurePath,  # which can't be opened
-    "dtype": _DTYPES.__getitem__,
+    "dtype": _dtype,
     "device": _DEVICE,
 }
