@@ -132,7 +132,10 @@ def _judge_kills(
                 restarts.end(finished_run(trial.last_run.results, trial.last_run.output, args.out))
                 return
             if not (kill and kill.note.exists()):
-                raise Wrong("a rank dies of a SIGKILL that the check didn't send.")
+                mistake = "a rank dies of a SIGKILL that the check didn't send."
+                raise Wrong(
+                    mistake, kind="died", diagnosis=trial.last_run and trial.last_run.diagnosis
+                )
             restarts.died(kill)
 
 
