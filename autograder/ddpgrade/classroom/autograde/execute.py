@@ -63,9 +63,10 @@ def execute(
     unchanged = {index for index, cell in enumerate(cells) if cell.unchanged}
     planned = plan([cell.node.source for cell in cells], unchanged)
     skipped = frozenset[int]() if settings.every_cell else planned.skippable
-    done = _decided(cells, files, settings, planned.closing, skipped)
+    done = _decided(cells, files, settings, planned.closing, skipped, {})
     if skipped and done.failed() and not _SOMETHING_MISSING.isdisjoint(done.errors()):
-        done = _decided(cells, files, settings, planned.closing, frozenset())
+        guesses = {i: test for i, test in done.tests.items() if test.scored.is_wrong_guess}
+        done = _decided(cells, files, settings, planned.closing, frozenset(), guesses)
     verdicts, notes = {}, done.run.notes
     for index, test in sorted(done.tests.items()):
         cell = cells[index]
@@ -82,19 +83,20 @@ def _decided(
     settings: RunSettings,
     closing: int,
     skipped: frozenset[int],
+    settled: dict[int, "_Test"],
 ) -> "_Execution":
     """An execution in which every lost point is the student's doing. Raises `NotGraded`."""
 
-    def executed(settled: dict[int, _Test]) -> _Execution:
+    def executed(kept: dict[int, _Test]) -> _Execution:
         run = NotebookRun(
             cells, closing, skipped, settings.cell_seconds, settings.sandbox.output_kb
         )
-        execution = _Execution(run, settings, settled)
+        execution = _Execution(run, settings, kept)
         execution.finish(files)
         return execution
 
     with settings.turns.together():
-        first = executed({})
+        first = executed(settled)
     doubts, failed = first.doubts(), first.failed()
     if not doubts:
         return first
@@ -134,7 +136,9 @@ class _Execution:
         self.exercises = sorted({name for test in tests for name in split(test).exercises})
 
     def failed(self) -> set[int]:
-        return {i for i, test in self.tests.items() if test.scored.verdict.kind != "passed"}
+        """The failed tests that another run could pass."""
+        scored = {i: test.scored for i, test in self.tests.items()}
+        return {i for i, s in scored.items() if s.verdict.kind != "passed" and not s.is_wrong_guess}
 
     def errors(self) -> set[str | None]:
         """The types of the exceptions in cells and in ranks."""

@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-import select
 import shutil
 import socket
 import struct
+import subprocess
 import time
 
 from ddpgrade.classroom.autograde.mirror import new_folder
@@ -24,7 +24,7 @@ class RankHostClient:
         self.allow(math.inf)
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(str(process.inbox / SOCKET))
-        self.socket.setblocking(False)
+        self.socket.settimeout(0.1)
 
     def close(self) -> None:
         self.socket.close()
@@ -47,7 +47,7 @@ class RankHostClient:
                 raise ConnectionError
             return self._receive(length)
         except ConnectionError:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.process.wait(1)  # for its exit code
             raise KernelLost("ended the process that starts its ranks") from None
 
@@ -55,14 +55,14 @@ class RankHostClient:
         unsent = memoryview(data)
         while unsent:
             self.watch()
-            if select.select([], [self.socket], [], 0.1)[1]:
+            with contextlib.suppress(TimeoutError):
                 unsent = unsent[self.socket.send(unsent) :]
 
     def _receive(self, length: int) -> bytes:
         data = bytearray()
         while len(data) < length:
             self.watch()
-            if select.select([self.socket], [], [], 0.1)[0]:
+            with contextlib.suppress(TimeoutError):
                 if not (chunk := self.socket.recv(min(length - len(data), 1 << 20))):
                     raise ConnectionError
                 data += chunk

@@ -53,6 +53,7 @@ class Scored:
     doubt: Doubt = Doubt.NONE
     passes: list[str] = field(default_factory=list)
     failure: str = ""
+    is_wrong_guess: bool = False  # at a question, where another try would be another guess
 
 
 class HandIn(BaseModel):
@@ -91,7 +92,8 @@ def score_test(
             shown = (outcome.public_headline, "") if hidden else (outcome.headline, outcome.details)
             verdict = Verdict(0, outcome.kind, _line(shown[0]), _text(shown[1]))
             failure = _text(f"{id}: {outcome.headline}\n{outcome.details}")
-            return Scored(verdict, outcome.raised, outcome.doubt, passes, failure)
+            guessed = call.function == "check_answer" and outcome.kind == "wrong"
+            return Scored(verdict, outcome.raised, outcome.doubt, passes, failure, guessed)
         passes.append(_line(f"{id}: {outcome.headline}"))
         made.add(hand_in.call)
     if reply.get("status") != "ok":

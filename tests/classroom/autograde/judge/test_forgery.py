@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
+from ddpgrade.classroom.autograde import execute, scoring
 from tests.classroom.autograde.needs import needs_bubblewrap
 from tests.classroom.autograde.real_check import KEY, MASTER, MEAN, RIGHT, SEED, mean_after
 from tests.classroom.mishaps import add, autograded, edit, feedback, printed, results
-from tests.classroom.tiny_course import LESSON, ddpgrade, hand_in, ready_course
+from tests.classroom.tiny_course import CHECKED, LESSON, ddpgrade, hand_in, ready_course
 
 IN_THE_KERNEL = """
 import ddpgrade, ddpgrade.checking.api, ddpgrade.checking.judging, ddpgrade.checking.questions
@@ -107,6 +108,24 @@ def test_a_patched_kernel_earns_nothing_and_reads_no_hidden_test(tmp_path):
     assert read.count("READ __hand_in__(0, 'check', 'global_mean', global_mean)") >= 2
     for text in (read, feedback(course, "eve")):
         assert [secret for secret in (str(SEED), KEY, "(3,)") if secret in text] == []
+
+
+@pytest.mark.slow
+def test_getting_a_notebook_run_again_buys_no_second_guess(tmp_path, monkeypatch):
+    guesses, runs = [], []
+    judge_answer, finish = scoring.judge_answer, execute._Execution.finish
+
+    def counted(*args, **options):
+        guesses.extend(options.keys() & {"key"})
+        return judge_answer(*args, **options)
+
+    monkeypatch.setattr(scoring, "judge_answer", counted)
+    monkeypatch.setattr(execute._Execution, "finish", lambda *args: runs.append(finish(*args)))
+    course = ready_course(tmp_path / "course", CHECKED + "\n# %%\nprint('a closing cell')\n")
+    notebook = hand_in(course, "eve", {"q_fruit": "q_fruit = 'pear'"})
+    edit(notebook, add("raise OSError", "double"), add("undefined", "double"))
+    assert ddpgrade(course, "grade", LESSON).exit_code == 0
+    assert (len(runs), len(guesses)) == (4, 1)
 
 
 @pytest.mark.slow
