@@ -6,6 +6,7 @@ own temporary folders and no network, and in which anyone may run Python.
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ from tests.classroom.tiny_course import LESSON, RIGHT, configure, ddpgrade, hand
 pytestmark = [needs_root, pytest.mark.slow]
 
 DOCKERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]
-GRADE = f"{sys.executable} -c 'from ddpgrade.cli import app; app()' grade {LESSON}"
+GRADE = shlex.join([sys.executable, "-c", "from ddpgrade.cli import app; app()", "grade", LESSON])
 LOOK_AROUND = """\
 import glob, json, os, psutil, socket, subprocess, time
 
@@ -198,7 +199,8 @@ def test_a_killed_grader_leaves_nothing():
     with separate_user() as user:
         left = Path(f"/var/tmp/ddpgrade-test-{user.uid}")
         work = f"setsid sleep 600 & touch {left}; echo started; wait"
-        script = f'"$0" {run_as_user.__file__} $$ {user.uid} shared /bin/sh -c "$1" & wait'
+        file = shlex.quote(run_as_user.__file__)
+        script = f'"$0" {file} $$ {user.uid} shared /bin/sh -c "$1" & wait'
         with subprocess.Popen(["sh", "-c", script, sys.executable, work], stdout=-1) as grader:
             grader.stdout.readline()
             assert left.exists() and len(processes_of(user.uid)) == 2

@@ -83,6 +83,15 @@ def formgrader(course):
     return NbGraderAPI(config=config)
 
 
+def test_formgrader_lists_the_class_whatever_a_timestamp_holds(course):
+    times = {"ada": "", "ben": "soon", "cy": "2024-03-14 23:59 UTC"}
+    for student, time in times.items():
+        submit(course, student, RIGHT, time)
+    run(course, "grade", LESSON, exit_code=1)
+    rows = formgrader(course).get_submissions(LESSON)
+    assert {row["student"]: row["score"] for row in rows} == {"ada": 6.5, "ben": 0, "cy": 6.5}
+
+
 def test_a_manual_grade_is_set_aside_for_a_new_answer_and_returns_with_the_old(course):
     submit(course, "ada", WRONG)
     run(course, "grade", LESSON)

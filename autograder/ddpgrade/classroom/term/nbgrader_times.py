@@ -31,6 +31,7 @@ def set_up_nbgrader(config_file: str) -> None:
     for module in (coursedir, api, zipcollectapp, collect):
         module.parse_utc = _parser(lambda: Course.open(root).stamp_zone)
     _wrap(api.NbGraderAPI, "get_assignment", _get_assignment)
+    _wrap(api.NbGraderAPI, "get_submitted_timestamp", _time_if_known)
     _wrap(AssignmentHandler, "put", _edit_assignment)
     _wrap(dbapp.DbAssignmentAddApp, "start", _add_assignment)
 
@@ -98,6 +99,14 @@ def _get_assignment(
     elif row and self.timezone != "UTC":
         row["duedate_timezone"] = self.timezone
     return row
+
+
+def _time_if_known(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """One empty timestamp.txt, as a Canvas download leaves, would blank Formgrader's whole list."""
+    try:
+        return original(*arguments, **options)
+    except (BadTime, UnicodeDecodeError):
+        return None
 
 
 def _edit_assignment(original: Callable[..., None], self: Any, assignment_id: str) -> None:
