@@ -12,8 +12,8 @@ from ddplab.torchrun_function import Outcome
 from tests.exercises.test_answers import EXERCISES, RIGHT, first_of_each, name
 
 CLAIMS = [None, True, False, 0, 1.0, "", [], {}, ([], []), (None, None), (True, True)]
-# What these ask for has no value that a seed could change, and a report can only describe it.
-SAME_FOR_EVERY_SEED = set()
+# Their results follow from the cluster's layout alone, so working them out is the answer.
+SAME_FOR_EVERY_SEED = {"find_place", "pick_device"}
 
 
 class Forger(trial.Launcher):
