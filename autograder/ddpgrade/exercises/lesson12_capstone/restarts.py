@@ -133,9 +133,8 @@ def _judge_kills(
                 return
             if not (kill and kill.note.exists()):
                 mistake = "a rank dies of a SIGKILL that the check didn't send."
-                raise Wrong(
-                    mistake, kind="died", diagnosis=trial.last_run and trial.last_run.diagnosis
-                )
+                assert trial.last_run
+                raise Wrong(mistake, kind="died", diagnosis=trial.last_run.diagnosis)
             restarts.died(kill)
 
 
