@@ -2,9 +2,12 @@
 
 import json
 import math
+import signal
 import socket
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -109,6 +112,16 @@ def test_a_course_inside_a_shown_folder_is_covered(tmp_path, monkeypatch):
         f"open({str(tmp_path / 'shown.txt')!r}).close()\n{LOOK_AROUND}",
     )
     assert look_around(tmp_path, monkeypatch)[0]["files"] == []
+
+
+def test_without_a_sandbox_nothing_outlives_a_grader_that_never_connected(tmp_path):
+    (tmp_path / "files").mkdir()
+    script = Path(sandbox.__file__).with_name("sandbox_main.py")
+    command = [sys.executable, "-P", script, tmp_path, tmp_path / "work", *[str(2**32)] * 2, "0"]
+    gone = {"DDPGRADE_GRADER": "0", "HOME": str(tmp_path)}
+    # Its output ends only when the kernel has ended too.
+    done = subprocess.run(command, env=gone, capture_output=True, timeout=120)
+    assert done.returncode == 128 + signal.SIGKILL, done.stderr
 
 
 def test_a_message_over_the_limit_is_dropped_unread(monkeypatch):

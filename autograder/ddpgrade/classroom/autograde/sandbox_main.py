@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import shutil
+import signal
 import socket
 import sys
 import traceback
@@ -59,9 +60,13 @@ def _run_kernel(inbox: Path, warm: bool) -> NoReturn:
 
 def _wait_for_first_request(listener: socket.socket, kernel: int) -> Connection:
     """End as the kernel did if it ends first, since the grader watches only this process."""
+    # Without a sandbox, nothing else ends us if the grader is killed before it has connected.
+    parent = int(os.environ.get("DDPGRADE_GRADER", os.getppid()))
 
     def wait_for(channel: socket.socket) -> None:
         while not select.select([channel], [], [], 0.1)[0]:
+            if os.getppid() != parent:
+                os.kill(kernel, signal.SIGKILL)
             ended, status = os.waitpid(kernel, os.WNOHANG)
             if ended:
                 os._exit(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else 1)

@@ -134,7 +134,7 @@ class SandboxedProcess:
             self.user.give(inbox.parent)
             command = self.user.wrap(command, own_network=can_have_own_network())
         else:
-            environment["JPY_PARENT_PID"] = str(os.getpid())  # it exits if we are killed
+            environment["DDPGRADE_GRADER"] = str(os.getpid())  # it exits if we are killed
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
