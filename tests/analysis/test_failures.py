@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -276,3 +277,22 @@ def test_without_diagnosis_pytorchs_own_timeout_speaks():
     error = failure(main, diagnose=False)
     assert (error.kind, error.ranks) == ("exception", [0])
     assert "failed to pass monitoredBarrier" in str(error)
+
+
+def test_without_diagnosis_a_dead_ranks_peer_reaches_pytorchs_own_error():
+    def main():
+        pids = [None, None]
+        dist.all_gather_object(pids, os.getpid())
+        if dist.get_rank() == 1:
+            time.sleep(0.2)  # by now rank 0 waits
+            os.kill(pids[0], signal.SIGSTOP)  # as on a busy machine, it notices the death late
+            subprocess.Popen(["sh", "-c", f"sleep 1.5; kill -CONT {pids[0]}"])
+            os._exit(1)
+        try:
+            dist.broadcast(torch.zeros(1), src=1)
+        except RuntimeError as error:
+            print(error)
+
+    error = failure(main, diagnose=False)
+    assert (error.kind, error.ranks) == ("died", [1])
+    assert "by peer" in error.run.output[0]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from ddplab.analysis import Analysis, Analyzer
+from ddplab.analysis.diagnosis import Diagnosis
 from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
 from ddplab.launcher.forked import ForkedProcesses
@@ -29,6 +30,9 @@ _DEADLOCK_SECONDS = 0.25
 # Once a run is lost, ranks that are still busy get this long to reach their own error or wait,
 # so that the report is whole and the same on every run.
 _STRAGGLER_SECONDS = 1.2
+# Without diagnosis, the peers of a rank whose process is gone get this long to raise PyTorch's own
+# error. They look stuck until the backend wakes them, and not every backend does.
+_LOST_PEER_SECONDS = 5.0
 # Importing PyTorch doesn't count against the caller's timeout, but it can't take for ever.
 _STARTUP_SECONDS = 300.0
 # Past this, ranks that report faster than we can read have to wait, and memory stays bounded.
@@ -126,7 +130,6 @@ class Supervisor:
         limit: float | None = _STARTUP_SECONDS
         # A rank that is stopped in a debugger looks busy, and may stay so.
         timeout = None if self._spec.debug else self._spec.timeout
-        stragglers = math.inf if self._spec.debug else _STRAGGLER_SECONDS
         since, started = time.monotonic(), False
         lost_since: float | None = None
         while not self._take_events(leisurely=lost_since is None):
@@ -139,14 +142,25 @@ class Supervisor:
                 return self._give_up(None)
             if cause := self.analyzer.diagnosis():
                 lost_since = lost_since or now
-                patience = _DEADLOCK_SECONDS if cause.kind == "deadlock" else 0
-                if now - lost_since >= (patience if at_rest(self.analyzer.history) else stragglers):
+                if now - lost_since >= self._patience(cause):
                     return
             elif limit is not None and now - since > limit:
                 return self._give_up(limit)
             else:
                 lost_since = None
             self._status.update(self.analyzer.history, self._outputs)
+
+    def _patience(self, cause: Diagnosis) -> float:
+        """How many seconds a lost run may go on for, so that its report is whole."""
+        history = self.analyzer.history
+        busy = not at_rest(history)
+        if busy and self._spec.debug:
+            return math.inf
+        if not self._spec.diagnose and any(known.ending == Died() for known in history.ranks):
+            return _LOST_PEER_SECONDS
+        if busy:
+            return _STRAGGLER_SECONDS
+        return _DEADLOCK_SECONDS if cause.kind == "deadlock" else 0
 
     def _take_events(self, leisurely: bool) -> bool:
         """Add a moment's events to the record. True as soon as every rank has ended."""
