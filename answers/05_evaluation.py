@@ -3,6 +3,7 @@ import math
 
 import torch
 import torch.distributed as dist
+from torch import load
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils.rnn import pad_sequence
@@ -424,9 +425,21 @@ def adopts_the_loaded_tensors(model, path, device):
     return loaded(model, path, device, assign=True).eval()
 
 
+@right("load_replica")
+def imports_load_by_name(model, path, device):
+    model.load_state_dict(load(path, device))
+    return model.to(device).eval()
+
+
 @wrong("load_replica", "put the tensors on cuda:0")
 def loads_where_it_was_saved(model, path, device):
     return loaded(model, path, None).to(device).eval()
+
+
+@wrong("load_replica", "put the tensors on cuda:0")
+def imports_load_by_name_and_maps_nothing(model, path, device):
+    model.load_state_dict(load(path))
+    return model.to(device).eval()
 
 
 @wrong("load_replica", "was given cpu")

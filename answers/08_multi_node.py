@@ -2,10 +2,12 @@ import os
 import re
 import time
 from collections import defaultdict
+from time import sleep
 
 import torch
 import torch.distributed as dist
 from filelock import FileLock
+from torch.distributed import init_process_group
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -130,6 +132,13 @@ def fetch_and_sleep(path, download):
     if leads_node() and not path.exists():
         download(path)
     time.sleep(2)
+
+
+@wrong("fetch_once", "before its node's file is complete")
+def fetch_and_sleep_by_name(path, download):
+    if leads_node() and not path.exists():
+        download(path)
+    sleep(2)
 
 
 @wrong("fetch_once", "a collective that others skip")
@@ -336,7 +345,7 @@ def gpus_always_listed(host, visible, index):
 
 def ported(model, path, download, save, left=None, init_method=None):
     """The repaired script, but for the one fault that is `left`."""
-    dist.init_process_group("gloo", init_method)
+    init_process_group("gloo", init_method)  # imported by name, as in PyTorch's tutorials
     rank, world_size = dist.get_rank(), dist.get_world_size()
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     (fetch_on_rank_0 if left == "download" else fetch_under_a_lock)(path, download)

@@ -5,12 +5,13 @@ import itertools
 import json
 import os
 import tempfile
+from os import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
+from torch import nn, save
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -251,6 +252,22 @@ class EachRankSavesItsOwnInPlace(EachRankSavesItsOwn):
         if self.writes() or path == self.checkpoint_file():
             torch.save(value, path)
         dist.barrier()
+
+
+@wrong("main_resume", "a kill can leave one of them newer than the rest")
+class EachRankSavesWithAnImportedSave(EachRankSavesItsOwn):
+    def save(self, path, value):
+        if self.writes() or path == self.checkpoint_file():
+            save(value, path)
+        dist.barrier()
+
+
+@wrong("main_resume", "a kill can leave one of them newer than the rest")
+class EachRankSavesWithAnImportedReplace(EachRankSavesItsOwn):
+    def save(self, path, value):
+        if self.writes() or path == self.checkpoint_file():
+            torch.save(value, path.with_suffix(".draft"))
+            replace(path.with_suffix(".draft"), path)
 
 
 @wrong("main_resume", "a kill can leave one of them newer than the rest")

@@ -91,7 +91,9 @@ def test_the_reference_has_every_name_that_a_notebook_imports():
     assert {name for name in names if not re.search(rf"`{re.escape(name)}\b", page)} == set()
 
 
-@pytest.mark.parametrize("module", ["", ".answers", ".crashes", ".expect", ".training", ".words"])
+@pytest.mark.parametrize(
+    "module", ["", ".aliases", ".answers", ".crashes", ".expect", ".pacing", ".training", ".words"]
+)
 def test_the_kits_page_has_each_of_its_functions_and_methods(module):
     page = (REPOSITORY / "docs" / "writing-a-check.md").read_text()
     kit = importlib.import_module(f"ddpgrade.kit{module}")

@@ -3,6 +3,8 @@
 import threading
 import time
 
+from ddpgrade.kit.aliases import rebind
+
 _ROUNDS = 2_000_000  # tens of milliseconds, where a rank that doesn't wait needs one or two
 
 
@@ -30,4 +32,4 @@ def shorten_sleeps() -> None:
             seconds, limit = limit, 2 * limit
         sleep(seconds)
 
-    time.sleep = shortened  # type: ignore[assignment]
+    time.sleep = rebind(sleep, shortened)  # type: ignore[assignment]

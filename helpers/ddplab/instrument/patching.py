@@ -113,7 +113,7 @@ SIGNATURES = {
     "torch.accelerator:device_count": "",
     "torch.accelerator:current_device_index": "",
     "torch.accelerator:set_device_index": "device",
-    "torch:load": "f, map_location, ...",
+    **dict.fromkeys(("torch:load", "torch.serialization:load"), "f, map_location, ..."),
     "torch:device": "...",  # a compiled class, which states no signature
     "torch:Tensor.to": "*args, **kwargs",
     "torch:Tensor.cuda": "device, ...",

@@ -70,6 +70,8 @@ def simulate(count: int, send: Callable[[Event], None], sites: Sites) -> None:
         }
     for target, replacement in replacements.items():
         patch(target, partial(_for_user_code, replacement))
+    # A notebook's `from torch import load` reaches a rank under the name of its own module.
+    patch("torch.serialization:load", lambda original: torch.load)
     patch("torch:device", lambda original: _IndexMeansCuda("device", (), {"__module__": "torch"}))
     patch("torch.cuda:_lazy_init", lambda original: _refuse)  # wherever PyTorch would start CUDA
 

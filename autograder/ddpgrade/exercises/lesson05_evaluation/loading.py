@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
+from ddpgrade.kit.aliases import rebind
 from ddpgrade.kit.expect import close, expect
 from ddpgrade.kit.words import brief
 from ddplab.gpus import where
@@ -56,8 +57,9 @@ def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> LoadedModel
         return found
 
     model = _network(width)
-    with patched("torch:load", lambda _: watched):
+    with patched("torch:load", lambda _: rebind(load, watched)):
         returned = answer(model, path, device)
+    rebind(watched, load)
     tensors = (*model.parameters(), *model.buffers())
     # With assign=True a parameter is a new tensor on the loaded one's memory, and so its GPU.
     by_memory = {tensor.data_ptr(): where(tensor) for tensor in loaded}

@@ -23,6 +23,7 @@ from ddpgrade.exercises.lesson08_multi_node.downloads import (
     temporary_disks,
 )
 from ddpgrade.kit import Answer, Trial, Wrong, exercise
+from ddpgrade.kit.aliases import rebind
 from ddpgrade.kit.crashes import LaunchError
 from ddpgrade.kit.expect import close, expect
 from ddpgrade.kit.training import Batch, trained
@@ -62,7 +63,7 @@ def _main(answer: Answer, model: nn.Module, disks: Disks) -> RankActions:
                 history.moved_master = url.hostname
             init(backend, init_method, *args, **options)
 
-        return join
+        return rebind(init, join)
 
     model.register_forward_pre_hook(note)
     patch("torch.distributed:init_process_group", noting_the_host)

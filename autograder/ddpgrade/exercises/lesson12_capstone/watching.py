@@ -31,6 +31,7 @@ from torch.optim.optimizer import (
 
 from ddpgrade.exercises.lesson12_capstone.original import PIXELS
 from ddpgrade.kit import Answer, plain_data
+from ddpgrade.kit.aliases import rebind
 from ddpgrade.kit.training import flat
 from ddplab.instrument.patching import patch
 
@@ -188,14 +189,14 @@ class _Watcher:
                     raise
             self._finished().discard(self._name(draft))
 
-        return renaming
+        return rebind(rename, renaming)
 
     def _saving(self, save: Callable[..., None]) -> Callable[..., None]:
         def saving(obj: Any, f: Any, *args: Any, **options: Any) -> None:
             with self._writing(f):
                 save(obj, f, *args, **options)
 
-        return saving
+        return rebind(save, saving)
 
     def _finished(self) -> set[str]:
         return self.history.writes.finished.setdefault(len(self.history.steps), set())
