@@ -33,6 +33,8 @@ def test_each_earns_what_they_solved_and_the_real_class_is_untouched(course, tmp
     with (course / "nbgrader_config.py").open("a") as config:
         config.write(f"c.CourseDirectory.db_url = {f'sqlite:///{course}/gradebook.db'!r}\n")
         config.write(f"c.CourseDirectory.submitted_directory = {str(course / 'submitted')!r}\n")
+        config.write("c.AssignLatePenalties.plugin_class = 'late.Rule'\n")
+    (course / "late.py").write_text("from nbgrader.plugins import LateSubmissionPlugin as Rule\n")
     before = snapshot(course)
 
     made = sample_class(Course.open(course), LESSON, tmp_path / "trial", students=4)

@@ -74,6 +74,8 @@ def sample_class(
     existed = folder.exists()
     try:
         shutil.copytree(course.folder("source", lesson), folder / "source" / lesson)
+        for module in course.root.glob("*.py"):  # the settings may name a plugin in one
+            shutil.copy(module, folder)
         settings = (course.root / CONFIG_FILE).read_text(encoding="utf-8")
         (folder / CONFIG_FILE).write_text(settings + "\n" + _OWN_RECORDS, encoding="utf-8")
         (folder / ".gitignore").write_text("*\n")
