@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddplab.instrument import gloo_race
 from ddplab.instrument.patching import (
     DDP,
     LOADER_ITERATOR,
@@ -61,6 +62,8 @@ def intercept_c10d(names: set[str], interceptor: Interceptor) -> None:
     """
 
     def make_kernel(name: str, redispatch: Any, parameters: list[str]) -> Callable[..., Any]:
+        redispatch = gloo_race.avoiding(name, redispatch)
+
         def kernel(keys: Any, *args: Any) -> Any:
             arguments = dict(zip(parameters, args, strict=False))
             below = keys & _BELOW_BACKEND_SELECT
