@@ -69,6 +69,17 @@ def test_a_returned_wrapper_arrives_as_its_model():
     assert ".module was returned" in run.output[0]
 
 
+def test_a_function_may_use_the_modules_of_torch_that_have_a_class_of_their_own():
+    def main():
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cuda.matmul.allow_tf32 = False
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            total = torch.ones(1) + torch.ops.aten.neg(torch.tensor([3.0]))
+        return total.item(), sys.modules["torch"].backends.cudnn.deterministic
+
+    assert launch(main).results == [(-2.0, True)] * 2
+
+
 def test_what_cannot_be_sent_is_named():
     lock = threading.Lock()
 

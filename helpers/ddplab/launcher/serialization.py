@@ -5,6 +5,7 @@ notebook classes, and tensors' gradients.
 """
 
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -135,6 +136,9 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_definition(obj)
         if isinstance(obj, types.ModuleType):
             self._send_by_value_if_need_be(obj.__name__)
+            # cloudpickle knows no module that has a class of its own, as `torch.backends` has.
+            if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
+                return importlib.import_module, (obj.__name__,)
         torch = sys.modules.get("torch")
         if torch and type(obj) in (torch.Tensor, torch.nn.Parameter):
             return _reduce_tensor(obj)
