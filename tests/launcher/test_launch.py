@@ -138,6 +138,14 @@ def test_a_fresh_interpreters_crash_is_diagnosed():
     assert (failure.value.kind, failure.value.ranks) == ("died", [1])
 
 
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_no_line_is_made_up_where_none_of_the_users_was_running(start_method):
+    (barrier,), _ = launch(dist.barrier, start_method=start_method).trace
+    assert barrier.site is None
+    with pytest.raises(LaunchError, match=r"(?m)killed by SIGABRT *$"):
+        launch(os.abort, world_size=1, start_method=start_method)
+
+
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_other_systems_never_fork(platform, monkeypatch):
     monkeypatch.setattr(sys, "platform", platform)

@@ -19,12 +19,9 @@ _SECONDS_TO_DIE = 5
 def python_running(function: str, *args: str) -> list[str]:
     """The command that calls one of our functions, named as "module:function", in a new Python.
 
-    `-P` keeps the working folder off the path: a student's `random.py` must not break it.
+    `-P` keeps this folder off the path, where a module of ours could hide one of Python's.
     """
-    module, name = function.split(":")
-    home = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({home!r}); from {module} import {name}; {name}()"
-    return [sys.executable, "-P", "-c", code, *args]
+    return [sys.executable, "-P", str(Path(__file__).with_name("entry.py")), function, *args]
 
 
 def die_with_parent() -> None:
