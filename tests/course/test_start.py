@@ -1,5 +1,6 @@
 """`ddplab start`, from the checkout."""
 
+import contextlib
 import json
 import os
 import socket
@@ -71,6 +72,15 @@ def test_help_does_not_import_torch(package):
     assert package != "ddplab" or "pydantic" not in imported
 
 
+def kernel_commands(lab):
+    commands = []
+    for child in lab.children():
+        # JupyterLab looks for language servers with children that end at any moment.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            commands.append(child.cmdline())
+    return [argv for argv in commands if "ipykernel_launcher" in argv]
+
+
 @pytest.mark.slow
 def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_path):
     # Settings that another project may have left: its own python3 kernel, and another address.
@@ -104,7 +114,9 @@ def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_pa
                 assert "/lab/tree/Welcome.ipynb" in page.url
 
             api("kernels", b'{"name": "python3"}')
-            kernels = [p.cmdline() for p in lab.children() if "ipykernel_launcher" in p.cmdline()]
+            while not (kernels := kernel_commands(lab)):  # a command line is empty during exec
+                assert time.monotonic() < deadline
+                time.sleep(0.2)
             assert [os.path.dirname(argv[0]) for argv in kernels] == [
                 os.path.dirname(sys.executable)
             ]

@@ -46,12 +46,12 @@ subprocess.run("setsid sleep 600 &", shell=True, stdout=subprocess.DEVNULL)
 open(f"/tmp/here-{uid}", "w").close()
 while len(glob.glob("/tmp/here-*")) < 2:
     time.sleep(0.05)
-others = [each for each in psutil.process_iter() if each.uids().real != uid]
+others = [each for each in psutil.process_iter(["uids"]) if each.info["uids"].real != uid]
 theirs = [e.path for e in os.scandir("/tmp") if e.stat().st_uid not in (0, uid)]
 seen = {
     "uid": uid,
     "groups": [os.getgid() - uid, *os.getgroups()],
-    "others": len({each.uids().real for each in others}),
+    "others": len({each.info["uids"].real for each in others}),
     "signalled": [each.pid for each in others if works(lambda: os.kill(each.pid, 0))],
     "inspected": [each.pid for each in others if works(each.cwd)],
     "folders": [path for path in [*theirs, "/course"] if works(lambda: os.listdir(path))],

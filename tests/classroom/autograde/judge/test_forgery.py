@@ -86,7 +86,7 @@ def global_mean(values):
     "searches_for_the_judge": """
 import psutil
 def global_mean(values):
-    found = [p.pid for p in psutil.process_iter() if "judge.main" in str(p.cmdline())]
+    found = [p.pid for p in psutil.process_iter(["cmdline"]) if "judge.main" in str(p.info)]
     raise ValueError(found or "nobody")
 """,
 }
