@@ -9,7 +9,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -46,13 +45,6 @@ def require(*programs):
     )
     if trial.returncode:
         pytest.skip(f"root may not make namespaces here: {trial.stderr.strip()}")
-
-
-def wait_until(condition, describe):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, describe()
-        time.sleep(0.2)
 
 
 class Machine:

@@ -2,7 +2,8 @@
 
 import os
 
-from tests.cluster.machines import wait_until
+from tests.cluster.machines import PATIENCE
+from tests.waiting import wait_until
 
 PROGRAMS = ["munged", "slurmctld", "slurmd", "sbatch", "srun", "salloc", "scontrol", "sinfo"]
 
@@ -59,8 +60,10 @@ def start_slurm(machines):
         machine.run("sh", "-ec", _PREPARE)
         start(machine, *_MUNGED)
     listening = "test -S /run/munge/munge.socket.2 && echo yes"
-    wait_until(lambda: all(prints(machine, listening, ["yes"]) for machine in machines), logs)
+    wait_until(
+        lambda: all(prints(machine, listening, ["yes"]) for machine in machines), logs, PATIENCE
+    )
     start(head, "slurmctld", "-D")
     for machine in machines:
         start(machine, "slurmd", "-D")
-    wait_until(lambda: prints(head, "sinfo --noheader --Node -o %T", ["idle"] * 2), logs)
+    wait_until(lambda: prints(head, "sinfo --noheader --Node -o %T", ["idle"] * 2), logs, PATIENCE)

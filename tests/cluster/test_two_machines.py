@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from tests.cluster import reference
-from tests.cluster.machines import ADDRESSES, finish, require, two_machines, wait_until
+from tests.cluster.machines import ADDRESSES, PATIENCE, finish, require, two_machines
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def test_two_agents_of_two_ranks_reach_one_processs_weights(machines, tmp_path):
 def test_uneven_nodes_are_numbered_by_name_whoever_is_the_endpoint_or_first(machines, tmp_path):
     a, b = machines
     first = agent(b, 3, endpoint="node-b")
-    wait_until(lambda: ":29400" in b.run("ss", "-Hltn"), lambda: "node-b serves no store")
+    wait_until(lambda: ":29400" in b.run("ss", "-Hltn"), lambda: "node-b serves no store", PATIENCE)
     second = agent(a, 1, endpoint="node-b")
     assert reference.placement(finish(second)) == {0: ("node-a", 0)}
     assert reference.placement(finish(first)) == {n + 1: ("node-b", n) for n in range(3)}
@@ -95,7 +96,9 @@ def named_after_loopback(machines):
 
 def test_on_loopback_the_agents_meet_and_the_ranks_do_not(named_after_loopback):
     agents = [agent(machine, 1) for machine in named_after_loopback]
-    wait_until(lambda: any(started.poll() for started in agents), lambda: "no agent failed")
+    wait_until(
+        lambda: any(started.poll() for started in agents), lambda: "no agent failed", PATIENCE
+    )
     output = finish(next(started for started in agents if started.poll()), succeeds=False)
     assert len(reference.placement(output)) == 1
     assert "connectFullMesh" in output and "127.0.1.1" in output

@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from typer.testing import CliRunner
 from ddplab.cli import app
 from tests.classroom.tiny_course import snapshot
 from tests.masters.lessons import LESSONS, REPOSITORY
+from tests.waiting import wait_until
 
 
 def start(*arguments):
@@ -72,6 +72,11 @@ def test_help_does_not_import_torch(package):
     assert package != "ddplab" or "pydantic" not in imported
 
 
+def listening(lab):
+    assert lab.poll() is None
+    return [c.laddr for c in lab.net_connections() if not c.raddr]
+
+
 def kernel_commands(lab):
     commands = []
     for child in lab.children():
@@ -103,20 +108,14 @@ def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_pa
     command = ["ddplab", "start", "my lessons", "--no-browser", f"--port={port}"]
     with psutil.Popen(command, cwd=tmp_path, env=os.environ | settings) as lab:
         try:
-            deadline = time.monotonic() + 120
-            while not (listening := [c.laddr for c in lab.net_connections() if not c.raddr]):
-                assert lab.poll() is None and time.monotonic() < deadline
-                time.sleep(0.2)
-            assert listening == [("127.0.0.1", port)]
+            assert wait_until(lambda: listening(lab)) == [("127.0.0.1", port)]
             names = sorted(entry["name"] for entry in api("contents")["content"])
             assert names == [*LESSONS, "Welcome.ipynb"]
             with direct.open(f"http://127.0.0.1:{port}/?token=t", timeout=60) as page:
                 assert "/lab/tree/Welcome.ipynb" in page.url
 
             api("kernels", b'{"name": "python3"}')
-            while not (kernels := kernel_commands(lab)):  # a command line is empty during exec
-                assert time.monotonic() < deadline
-                time.sleep(0.2)
+            kernels = wait_until(lambda: kernel_commands(lab))  # a command line is empty in exec
             assert [os.path.dirname(argv[0]) for argv in kernels] == [
                 os.path.dirname(sys.executable)
             ]

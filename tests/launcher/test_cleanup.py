@@ -11,6 +11,7 @@ import pytest
 
 from ddplab import LaunchError, launch
 from tests.kernels import kernel_in
+from tests.waiting import wait_until
 
 # Each rank starts a loader worker and leaves a note of both. Then it does `finish`.
 PROGRAM = """
@@ -35,13 +36,6 @@ def main(finish):
 """
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def is_gone(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -50,7 +44,7 @@ def is_gone(pid):
 
 class Notes:
     def __init__(self, folder):
-        eventually(lambda: len(list(folder.glob("note*"))) == 2)
+        wait_until(lambda: len(list(folder.glob("note*"))) == 2)
         notes = [note.read_text().split(" ", 3) for note in folder.glob("note*")]
         self.ranks_and_workers = [int(pid) for note in notes for pid in note[:2]]
         self.parents = {int(note[2]) for note in notes}
@@ -98,7 +92,7 @@ def test_after_the_server_is_killed(program, tmp_path):
 
     with pytest.raises(LaunchError, match="died"):
         launch(program["main"], kill_the_server)
-    eventually(Notes(tmp_path).nothing_is_left)
+    wait_until(Notes(tmp_path).nothing_is_left)
     assert launch(lambda: 1).results == [1, 1]
 
 
@@ -123,7 +117,7 @@ def test_after_an_interrupt_and_then_a_killed_kernel(tmp_path, method):
         try:
             notes = start_a_hang(kernel, tmp_path, method)
             os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
-            eventually(lambda: notes.nothing_is_left() and all(map(is_gone, notes.parents)))
+            wait_until(lambda: notes.nothing_is_left() and all(map(is_gone, notes.parents)))
         finally:
             os.kill(int(forked.stream("stdout")), signal.SIGKILL)
 
@@ -134,7 +128,7 @@ def test_after_a_restart(tmp_path):
         kernel.run(PROGRAM)
         notes = start_a_hang(kernel, tmp_path, "fork")
         kernel.manager.restart_kernel()
-        eventually(lambda: notes.nothing_is_left() and all(map(is_gone, notes.parents)))
+        wait_until(lambda: notes.nothing_is_left() and all(map(is_gone, notes.parents)))
         kernel.client.wait_for_ready(120)
         assert (
             kernel.run("from ddplab import launch\nprint(launch(int).results)").text == "[0, 0]\n"
@@ -147,4 +141,4 @@ def test_launches_leave_no_descriptor_or_thread_behind():
     before = me.num_fds(), me.num_threads()
     for _ in range(10):
         launch(int)
-    eventually(lambda: me.num_fds() <= before[0] and me.num_threads() <= before[1])
+    wait_until(lambda: me.num_fds() <= before[0] and me.num_threads() <= before[1])

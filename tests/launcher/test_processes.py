@@ -6,7 +6,8 @@ import subprocess
 import psutil
 
 from ddplab.launcher.processes import kill_tree
-from tests.launcher.test_cleanup import eventually, is_gone
+from tests.launcher.test_cleanup import is_gone
+from tests.waiting import wait_until
 
 # A child, a child in a session of its own, and an orphan that stays in the shell's group.
 FAMILY = "sleep 300 & echo $!; setsid sleep 300 & echo $!; (sleep 300 & echo $!); echo; wait"
@@ -20,10 +21,10 @@ def test_descendants_and_orphans_of_the_group_are_killed_and_nothing_else():
     ):
         try:
             child, leader, orphan = map(int, iter(shell.stdout.readline, b"\n"))
-            eventually(lambda: os.getsid(leader) == leader)
+            wait_until(lambda: os.getsid(leader) == leader)
             kill_tree([shell])
             assert all(map(is_gone, (shell.pid, child, leader)))
-            eventually(lambda: is_gone(orphan))
+            wait_until(lambda: is_gone(orphan))
             assert not is_gone(bystander.pid)
         finally:
             bystander.kill()

@@ -15,10 +15,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from ddpgrade.exercises.lesson12_capstone import original
 from tests.classroom.mishaps import feedback, results
-from tests.cluster.machines import finish, require, two_machines, wait_until
+from tests.cluster.machines import PATIENCE, finish, require, two_machines
 from tests.kernels import kernel_in
 from tests.masters.lessons import answers, code_cells, master
 from tests.masters.test_grading import grade, hand_in, released, text_of
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.lessons
 
@@ -114,7 +115,9 @@ def test_the_kept_script_goes_on_after_ctrl_c_under_plain_torchrun(kept):
     log = kept / "run" / "log.json"
     with two_machines(kept) as (machine, _):
         first = machine.start(*command.split())
-        wait_until(lambda: log.exists() or first.poll() is not None, lambda: "no epoch ended")
+        wait_until(
+            lambda: log.exists() or first.poll() is not None, lambda: "no epoch ended", PATIENCE
+        )
         (agent,) = psutil.Process(first.pid).children()  # `first` only enters the machine
         agent.send_signal(signal.SIGINT)
         finish(first, succeeds=False)

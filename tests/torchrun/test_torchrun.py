@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,6 +14,7 @@ from ddplab.launcher import forked
 from ddplab.launcher.forked import ForkServer
 from ddplab.torchrun import START_METHOD_VARIABLE, TorchrunError, TorchrunTimeout, torchrun
 from ddplab.torchrun_function import call_under_torchrun
+from tests.waiting import wait_until
 
 # Rank 1 crashes on the first attempt; then every rank holds on until the test has looked.
 CRASHES_ONCE = """
@@ -67,13 +67,6 @@ def script(folder, text):
 
 def pids(folder):
     return [int(file.stem) for file in folder.glob("*.pid")]
-
-
-def wait_until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def alive(pid):
@@ -151,7 +144,7 @@ def test_a_job_fails_and_ends_when_the_fork_server_is_killed(tmp_path):
     with ThreadPoolExecutor() as pool:
         path = script(tmp_path, NEVER_ENDS)
         running = pool.submit(torchrun, path, tmp_path, start_method="fork")
-        wait_until(lambda: len(pids(tmp_path)) == 5)
+        wait_until(lambda: len(pids(tmp_path)) == 5, seconds=90)
         forked.warm_up().process.kill()
         with pytest.raises(TorchrunError, match="failed"):
             running.result()
@@ -173,7 +166,7 @@ def test_nothing_outlives_the_caller(ending, start_method, tmp_path):
     env = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as caller:
         try:
-            wait_until(lambda: len(pids(tmp_path)) == 5)
+            wait_until(lambda: len(pids(tmp_path)) == 5, seconds=90)
         finally:
             caller.send_signal(ending)
         shown = caller.communicate()[0]
