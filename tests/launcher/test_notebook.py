@@ -3,8 +3,10 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+from jupyter_core.utils import ensure_event_loop
 
 from tests.kernels import kernel_in
 
@@ -108,7 +110,8 @@ def test_eight_kernels_launch_at_once(tmp_path):
     together = threading.Barrier(8, timeout=180)
 
     def student(number):
-        with kernel_in(tmp_path) as kernel:
+        # Jupyter's client gives each thread an event loop, and never closes it.
+        with closing(ensure_event_loop()), kernel_in(tmp_path) as kernel:
             kernel.run(
                 "import torch\nfrom ddplab import launch\n"
                 "def total(value):\n    torch.distributed.all_reduce(x := torch.tensor(value))\n"
