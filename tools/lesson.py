@@ -6,6 +6,7 @@ Run it from the top folder of the course. Cell markers in the Python file:
     # %% test="global_mean_visible" points=2     a locked autograder test
     # %% tags=["nbval-ignore-output"]            any cell may have tags
     # %% [markdown]
+    # %% [markdown] hints="global_mean"          stays empty; the check's hints are put in it
 """
 
 import difflib
@@ -27,6 +28,8 @@ from nbgrader.preprocessors import Execute
 from rich.text import Text
 from traitlets.config import Config
 
+from ddpgrade.checking import CHECKS_FILE
+from ddpgrade.checking.hints import hints_html
 from ddpgrade.classroom.course import Course, CourseError
 from ddpgrade.classroom.release.generate import release, student_files
 from ddplab.course.atomic import replace_file
@@ -42,6 +45,7 @@ METADATA = {
     "language_info": {"name": "python"},
 }
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+HIDDEN_TESTS = re.compile(r"(?s)### BEGIN HIDDEN TESTS.*?### END HIDDEN TESTS")
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=False)
@@ -114,7 +118,30 @@ def read(master: Path) -> NotebookNode:
 
 def write(master: Path, notebook: NotebookNode) -> None:
     notebook.metadata = nbformat.from_dict(METADATA)
+    fill_hints(notebook.cells, master)
+    for cell in filter(is_hidden_test, notebook.cells):
+        cell.metadata["jupyter"] = {"source_hidden": True}
     replace_file(master, (nbformat.writes(notebook) + "\n").encode())
+
+
+def fill_hints(cells: list[NotebookNode], master: Path) -> None:
+    """Give each cell that is marked `hints=` the present hints of that exercise's check."""
+    if not (marked := [cell for cell in cells if "hints" in cell.metadata]):
+        return
+    from ddpgrade.checking.registry import added_by, built_in  # it imports torch
+
+    exercises = [*built_in(master.stem), *added_by(master.parent.glob(CHECKS_FILE))]
+    hints = {exercise.id: exercise.hints for exercise in exercises}
+    for cell in marked:
+        if not hints.get(cell.metadata.hints):
+            raise CourseError(f"No check of {master.stem} has hints for {cell.metadata.hints!r}.")
+        cell.source = hints_html(hints[cell.metadata.hints])
+
+
+def is_hidden_test(cell: NotebookNode) -> bool:
+    """Whether the cell has hidden tests, and nothing but comments for students to see."""
+    public, regions = HIDDEN_TESTS.subn("", cell.source)
+    return regions > 0 and not re.search(r"(?m)^\s*[^#\s]", public)
 
 
 def long_form(grade_id: str, points: float | None) -> dict[str, object]:
@@ -127,6 +154,10 @@ def long_form(grade_id: str, points: float | None) -> dict[str, object]:
 
 def collapse(cell: NotebookNode) -> None:
     """Turn an answer's or a test's nbgrader metadata into a short marker. Others keep theirs."""
+    if "hints" in cell.metadata:
+        cell.source = ""
+    if is_hidden_test(cell):
+        cell.metadata.pop("jupyter", None)
     full = cell.metadata.get("nbgrader", {})
     grade_id, points = full.get("grade_id"), full.get("points")
     if full == long_form(grade_id, points):
@@ -174,6 +205,8 @@ def inherit(cells: list[NotebookNode], old_cells: list[NotebookNode]) -> None:
             and old.metadata.get("nbgrader", {}).get("grade_id") == name
         ]
         former = closest(cell.source, peers)
+        if "hints" in cell.metadata:
+            name, former = f"{cell.metadata.hints}_hints", None
         cell.id = name or (former.id if former else uuid.uuid4().hex[:8])
         if former:
             unclaimed.remove(former)

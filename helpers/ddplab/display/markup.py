@@ -20,6 +20,10 @@ _TONES: dict[Tone, tuple[str, str, str]] = {
     "info": ("128,128,128", "\u2022", "Note"),
 }
 MONO = "font-family:monospace;font-size:13px;white-space:pre-wrap"
+_BUTTON = (
+    "display:inline-block;padding:1px 12px;cursor:pointer;border-radius:5px;"
+    "border:1px solid rgba(56,139,253,0.7);background:rgba(56,139,253,0.1)"
+)
 _NO_MATH = "tex2jax_ignore mathjax_ignore"  # or two dollar signs would make a formula
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f]")
 
@@ -48,6 +52,14 @@ def card(tone: Tone, body: str) -> str:
         f'line-height:1.5;border-left:4px solid rgb({colour});background:rgba({colour},0.1)">'
         f'<b title="{name}" style="min-width:22px">{mark}</b>'
         f'<div style="min-width:0;overflow:auto">{body}</div></div>'
+    )
+
+
+def folded(label: str, body: str, is_open: bool = False) -> str:
+    """A button that shows and hides the HTML `body`."""
+    return (
+        f'<details style="margin:6px 0"{" open" * is_open}>'
+        f'<summary style="{_BUTTON}">{escape(label)}</summary>{body}</details>'
     )
 
 
