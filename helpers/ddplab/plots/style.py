@@ -1,4 +1,7 @@
-"""What all the pictures share. A rank has one colour throughout, and is always labelled too."""
+"""What all the pictures share. A rank has one colour throughout, and is always labelled too.
+
+A picture has no background, and the same image must read on a white page and on a nearly black one.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,12 +11,16 @@ from typing import ParamSpec, TypeVar
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
+from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch
 
-INK = "#222222"
-FAINT = "#777777"
-PAPER = "#f4f4f4"
-ALERT = "#b3261e"
+# For text and lines on the page itself: both have a contrast of 4.3 to 1 on white and on #111.
+INK = "#797979"
+ALERT = "#e03c34"
+FAINT = "#909090"  # for guide lines and edges, and too pale for text
+BAND = "#79797918"  # translucent, so INK reads on it as on the page
+PAPER = "#e9e9e9"  # an opaque fill, like a tint
+DARK = "#222222"  # only for text on an opaque fill
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999933")
@@ -34,6 +41,15 @@ def styled(draw: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             return draw(*args, **kwargs)
 
     return in_style
+
+
+def remove_background(figure: Figure) -> None:
+    """Leave the figure's background undrawn. The style has pyplot call this for each new figure.
+
+    A transparent face colour would not do: matplotlib-inline then sends `needs_background`, and
+    JupyterLab paints a background of its own.
+    """
+    figure.set_frameon(False)
 
 
 def rank_colour(rank: int) -> str:
@@ -71,7 +87,7 @@ def box(
     shape = "round,pad=0,rounding_size=0.05"
     face = fill or tint(colour)
     axes.add_patch(FancyBboxPatch((x, y), width, height, boxstyle=shape, fc=face, ec=colour))
-    axes.text(x + width / 2, y + height / 2, text, ha="center", va="center", size=10, color=INK)
+    axes.text(x + width / 2, y + height / 2, text, ha="center", va="center", size=10, color=DARK)
 
 
 def arrow(

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ddplab.analysis.diagnosis import Diagnosis
-from ddplab.plots.style import ALERT, FAINT, INK, PAPER, styled, tint
+from ddplab.plots.style import ALERT, BAND, DARK, INK, styled, tint
 from ddplab.trace.events import Call
 from ddplab.trace.observations import Span
 
@@ -16,7 +16,7 @@ from ddplab.trace.observations import Span
 _LOOKS = {
     "forward": ("#56b4e9", ""),
     "backward": ("#0072b2", "//"),
-    "step": ("#00402e", ""),
+    "step": ("#009e73", ""),
     "communication": ("#e69f00", ""),
 }
 # A row's top and height, within its lane.
@@ -36,11 +36,11 @@ class RecordedRun(Protocol):
 
 @styled
 def draw_timeline(run: RecordedRun, start: float | None = None, end: float | None = None) -> Figure:
-    figure, axes = plt.subplots(figsize=(9, 1.5 + 0.6 * len(run.trace)))
+    figure, axes = plt.subplots(figsize=(8, 1.5 + 0.6 * len(run.trace)))
     plt.close(figure)  # or a notebook would show it twice
     draw_lanes(axes, run)
     axes.set_xlim(start, end)
-    legend = [Patch(fc=c, hatch=h, ec="white", label=name) for name, (c, h) in _LOOKS.items()]
+    legend = [Patch(fc=c, hatch=h, ec="white", lw=0, label=n) for n, (c, h) in _LOOKS.items()]
     if fault := run.diagnosis:
         legend.append(Patch(fc=tint(ALERT), ec=ALERT, hatch="\\\\", label="never finished"))
         headline = fault.cause.splitlines()[0]
@@ -66,7 +66,7 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
         return left, max(1000 * (finish - begin) if finish else 0, right / 400)
 
     for rank, (spans, calls) in enumerate(zip(run.spans, run.trace, strict=True)):
-        axes.axhspan(rank - 0.42, rank + 0.42, color=PAPER, zorder=0)
+        axes.axhspan(rank - 0.42, rank + 0.42, color=BAND, lw=0, zorder=0)
         bars: dict[str, list[tuple[float, float]]] = {name: [] for name in _LOOKS}
         for span in spans:
             bars[span.phase].append(bar(span.start, span.end or zero + right / 1000))
@@ -80,7 +80,7 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
 
     axes.set(xlim=(0, right), ylim=(len(run.trace) - 0.5, -0.5))
     axes.set_yticks(range(len(run.trace)), [f"rank {rank}" for rank in range(len(run.trace))])
-    axes.set_xlabel("milliseconds", color=FAINT)
+    axes.set_xlabel("milliseconds")
     axes.tick_params(colors=INK, left=False)
     axes.spines["left"].set_visible(False)
 
@@ -107,15 +107,15 @@ def _mark_fault(
             [(left, right - left)], (top, height), fc=tint(ALERT), ec=ALERT, hatch="\\\\"
         )
     doing = f"raised {fault.raised[rank].type}" if rank in fault.raised else row.doing
-    plate = {"fc": "white", "ec": ALERT, "boxstyle": "round,pad=0.25"}
+    plate = {"fc": tint(ALERT, 0.12), "ec": ALERT, "boxstyle": "round,pad=0.25"}
     text = "\N{MULTIPLICATION X} " + doing + (f"\n{row.site}" if row.site else "")
     axes.text(
         last + (right - last) / 12,
         rank,
         text,
         va="center",
-        size=8,
-        color=ALERT,
+        size=9,
+        color=DARK,
         bbox=plate,
         parse_math=False,
     )
