@@ -146,6 +146,14 @@ def test_a_state_dict_shares_memory_with_its_model():
     assert model.weight.item() == 2
 
 
+def test_only_the_state_dict_has_buffers_and_both_names_of_a_shared_weight() -> None:
+    model = nn.Sequential(weighing(1), weighing(1))
+    model[1].weight = model[0].weight
+    model.register_buffer("total", torch.zeros(1))
+    assert set(dict(model.named_parameters())) == {"0.weight"}
+    assert set(model.state_dict()) == {"0.weight", "1.weight", "total"}
+
+
 def test_the_weight_after_one_step():
     def step():
         model = DDP(weighing([5, 9][dist.get_rank()]))

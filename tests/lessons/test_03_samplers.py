@@ -71,6 +71,16 @@ def test_a_loaders_own_shuffle_follows_the_global_seed():
     assert order(1) == order(1) != order(2)
 
 
+def test_the_global_generator_can_shuffle_alike_but_then_the_dropout_masks_are_alike() -> None:
+    def shuffle_then_drop() -> tuple[list[int], list[float]]:
+        torch.manual_seed(7 + 2)
+        return torch.randperm(40).tolist(), nn.Dropout()(torch.ones(40)).tolist()
+
+    first, second = launch(shuffle_then_drop).results
+    assert first == second
+    assert first[0] == shard(ranks=1, seed=7, epoch=2)
+
+
 def test_the_padding_completes_a_batch_that_the_loader_would_drop():
     sampler = DistributedSampler(range(1195), 6, 0)
     assert len(list(DataLoader(range(1195), 25, sampler=sampler, drop_last=True))) == 8

@@ -36,7 +36,7 @@ EXTREME_SEEDS = {0: "smallest", 2**63 - 1: "largest"}
     hints=[
         "A mean is a total divided by a count. Which of the two can simply be added over ranks?",
         "Both can. Each rank knows its own sum and its own number of values.",
-        "Put the two in tensors (or in one), all_reduce, divide, and finish with .item().",
+        "Put the two in tensors (or in one), `all_reduce`, divide, and finish with `.item()`.",
     ],
 )
 def global_mean(trial: Trial) -> None:
@@ -76,8 +76,8 @@ def _judge_means(shards: list[torch.Tensor], means: list[float], kind: str) -> N
         "The variance is the mean of the squares minus the square of the mean. Which three "
         "totals would give you both means?",
         "The column sums, the column sums of squares and the number of rows all add up over "
-        "ranks. all_reduce adds position by position, and doesn't care what the positions mean.",
-        "torch.cat the three into one tensor of 2 * columns + 1 numbers, all_reduce it, and "
+        "ranks. `all_reduce` adds position by position, whatever the positions mean.",
+        "`torch.cat` the three into one tensor of `2 * columns + 1` numbers, `all_reduce` it, and "
         "slice it apart again.",
     ],
 )
@@ -154,10 +154,10 @@ def _absent_ranks(error: LaunchError) -> Wrong | None:
 
 @exercise(
     hints=[
-        "One rank has the value and all need it. Which collective has that shape?",
+        "One rank has the value and all need it. Which collective does that?",
         "A collective moves tensors, so the int goes into one. The other ranks need a tensor of "
         "the same size and dtype to be overwritten, and they make the same call.",
-        "Make an int64 tensor on every rank, broadcast it from src, and return its .item().",
+        "Make an `int64` tensor on every rank, broadcast it from `src`, and return its `.item()`.",
     ],
 )
 def share_seed(trial: Trial) -> None:
@@ -200,11 +200,11 @@ def _judge_seeds(seeds: list[int], src: int, shared: list[int]) -> None:
 
 @exercise(
     hints=[
-        "An all_reduce with MAX finds the best score, but forgets whose it was. Which collective "
+        "An `all_reduce` with `MAX` finds the best score, but not whose it was. Which collective "
         "keeps the ranks' values apart?",
-        "After an all_gather, item r of the list is what rank r sent.",
-        "Gather one-element tensors, join them with torch.cat, and look for the position of the "
-        "largest. argmax gives the first, if there are several.",
+        "After an `all_gather`, item `r` of the list is what rank `r` sent.",
+        "Gather one-element tensors, join them with `torch.cat`, and look for the position of the "
+        "largest. `argmax` gives the first, if there are several.",
     ],
 )
 def best_rank(trial: Trial) -> None:

@@ -24,11 +24,11 @@ BAD_JOINS = [
 @exercise(
     world_sizes=(3, 6),
     hints=[
-        "Everything you need is in os.environ, where every value is a string.",
+        "Everything you need is in `os.environ`, where every value is a string.",
         "With 3 ranks on each node, ranks 0 to 2 are on node 0 and ranks 3 to 5 on node 1. "
-        "Which operation takes 4 and 3 to 1?",
+        "Which operation turns rank 4 and 3 ranks per node into node 1?",
         "The local rank has a variable of its own. The node is the rank divided by "
-        "LOCAL_WORLD_SIZE, rounded down.",
+        "`LOCAL_WORLD_SIZE`, rounded down.",
     ],
 )
 def find_place(trial: Trial) -> None:
@@ -67,12 +67,12 @@ def _join(answer: Answer, number: int) -> int | None:
 @exercise(
     world_sizes=(2, 3, 4),
     hints=[
-        "One call to dist.init_process_group does it. Which of its arguments can it find "
+        "One call to `dist.init_process_group` does it. Which of its arguments can it find "
         "by itself?",
-        "Left to its default, env://, it reads RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. "
-        "Anything that you pass or set by hand can only disagree with the launcher.",
+        "By default (`env://`) it reads `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. "
+        "The launcher has set those, so don't pass them or set them by hand.",
         "That leaves the backend. Name the one that needs no GPU, or choose by "
-        "torch.cuda.is_available().",
+        "`torch.cuda.is_available()`.",
     ],
 )
 def init_group(trial: Trial) -> None:

@@ -61,12 +61,12 @@ def _average(answer: Answer, replicas: list[nn.Module], hold_back: bool) -> list
 
 @exercise(
     hints=[
-        "After backward, each parameter p has its gradient in p.grad. Which collective leaves "
+        "After `backward()`, a parameter `p` has its gradient in `p.grad`. Which collective leaves "
         "the same combination of all ranks' tensors on every rank?",
-        "all_reduce works in place, and adds. A frozen parameter's .grad is None on every rank, "
-        "so every rank can skip it.",
-        "Loop over model.parameters(). Where there is a gradient, all_reduce it, and then divide "
-        "it by the world size in place, with /=.",
+        "`all_reduce` works in place, and adds. A frozen parameter's `.grad` is `None` on every "
+        "rank, so every rank can skip it.",
+        "Loop over `model.parameters()`. Where there is a gradient, `all_reduce` it, and then "
+        "divide it by the world size in place, with `/=`.",
     ],
 )
 def average_gradients(trial: Trial) -> None:
@@ -175,13 +175,13 @@ class Difference(NamedTuple):
 
 @exercise(
     hints=[
-        "Take one tensor at a time, in the same order on every rank. model.state_dict() has the "
+        "Take one tensor at a time, in the same order on every rank. `model.state_dict()` has the "
         "parameters and the buffers, by name.",
         "A rank that compares its tensor with rank 0's learns only about itself, and a sum or a "
-        "mean can hide a difference or round one into being. Which collective shows every rank "
+        "mean can hide a difference or add a rounding error. Which collective shows every rank "
         "all the copies, and changes none?",
-        "For each name and tensor, all_gather into a list of torch.empty_like tensors. Keep the "
-        "name unless torch.equal holds between the first copy and each of the others.",
+        "For each name and tensor, `all_gather` into a list of `torch.empty_like` tensors. Keep "
+        "the name unless `torch.equal` holds between the first copy and each of the others.",
     ],
 )
 def unequal_tensors(trial: Trial) -> None:

@@ -65,11 +65,11 @@ def _pick(answer: Answer) -> tuple[Any, int]:
 @exercise(
     world_sizes=(3, 4),
     hints=[
-        "Every node numbers its GPUs from 0. Which of a process's numbers does that too?",
-        "LOCAL_RANK is in os.environ, as a string. Making a torch.device only names a GPU: it "
+        "Every node numbers its GPUs from 0. Which of a process's numbers also restarts at 0?",
+        "`LOCAL_RANK` is in `os.environ`, as a string. A `torch.device` only names a GPU: it "
         "takes another call to make that GPU current.",
-        'Build torch.device("cuda", index) from the local rank as an int, pass it to '
-        "torch.cuda.set_device, and return it.",
+        'Build `torch.device("cuda", index)` from the local rank as an int, pass it to '
+        "`torch.cuda.set_device`, and return it.",
     ],
 )
 def pick_device(trial: Trial) -> None:
@@ -161,9 +161,9 @@ BAD_WRAPS = [
     hints=[
         "There are two steps, and their order matters. Where must the parameters be when DDP "
         "first sees them?",
-        "Move, then wrap. If you pass device_ids, it has to be None for a model on the CPU; "
-        'device.type is "cpu" or "cuda".',
-        "Call model.to(device) and return DDP of that. Either leave device_ids out, or make it "
+        "Move, then wrap. If you pass `device_ids`, it has to be `None` for a model on the CPU; "
+        '`device.type` is `"cpu"` or `"cuda"`.',
+        "Call `model.to(device)` and wrap that in `DDP`. Either leave `device_ids` out, or make it "
         "a list that holds the device when that is a GPU.",
     ],
 )
@@ -241,9 +241,9 @@ BAD_UNWRAPS = [
 @exercise(
     hints=[
         "Rather than mend the keys afterwards, ask the right object for its state dict.",
-        "Having an attribute called module doesn't make a model a wrapper: anyone may give a "
+        "Having an attribute called `module` doesn't make a model a wrapper: anyone may give a "
         "layer that name. What does make it one?",
-        "Test with isinstance(model, DDP). If so, the model that you want is model.module.",
+        "Test with `isinstance(model, DDP)`. If so, the model that you want is `model.module`.",
     ],
 )
 def plain_state_dict(trial: Trial) -> None:

@@ -57,10 +57,10 @@ def _two_epochs(answer: Answer, size: int, batch_size: int, first: int) -> list[
 @exercise(
     hints=[
         "Two objects: a sampler that picks this rank's indices, and a loader that fetches them.",
-        "DistributedSampler finds the rank and the world size itself, and its defaults shuffle "
+        "`DistributedSampler` finds the rank and the world size itself, and its defaults shuffle "
         "and pad. Its seed must be the same on every rank.",
-        "Give the DataLoader the dataset, the batch size as it is, and sampler=. Leave its own "
-        "shuffle and drop_last alone.",
+        "Give the `DataLoader` the dataset, the batch size as it is, and `sampler=`. Leave its own "
+        "`shuffle` and `drop_last` alone.",
     ],
 )
 def make_loader(trial: Trial) -> None:
@@ -228,10 +228,10 @@ BROKEN_STREAMS = [
     hints=[
         "Think of readers, not ranks: every worker of every rank is one. How many are there, and "
         "how can each get a different number, from 0 up?",
-        "It is lesson 1's nodes and local ranks again: rank * workers + worker id. Note the rank "
-        "in __init__ and ask about the worker in __iter__. No worker counts as one, with id 0.",
-        "Collect items until you have a round of one for each reader, yield your own, and start "
-        "a new round. A round that the stream leaves unfinished is then never dealt.",
+        "Number the readers `rank * workers + worker_id`. Store the rank in `__init__`, and call "
+        "`get_worker_info()` in `__iter__`. A rank without workers counts as one worker with id 0.",
+        "Read one item for each reader, yield the one at this reader's number, and repeat. If the "
+        "stream ends before every reader has an item, stop without yielding from that round.",
     ],
 )
 def stream_shard(trial: Trial) -> None:

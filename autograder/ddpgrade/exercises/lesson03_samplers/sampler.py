@@ -82,7 +82,7 @@ def _scattered(trial: Trial, size: int) -> list[int]:
         "With 4 ranks, rank 1 gets the items at positions 1, 5, 9 and so on. Where does it "
         "start, and how far does it jump?",
         "It is the position in the list that counts, not the value that stands there.",
-        "A slice takes a start, a stop and a step: items[start::step] runs to the end.",
+        "A slice takes a start, a stop and a step: `items[start::step]` runs to the end.",
     ],
 )
 def deal_indices(trial: Trial) -> None:
@@ -131,12 +131,12 @@ def _judge_hands(indices: list[int], hands: list[list[int]]) -> None:
 
 @exercise(
     hints=[
-        "First work out the length you want: the nearest multiple of world_size, upwards for "
-        "padding and downwards for drop_last. A length that divides already stays.",
-        "math.ceil(len(indices) / world_size) is the number of rounds with padding, and // "
-        "gives it without. Then think of one index and three ranks: once round isn't enough.",
-        "Position p of the result holds the item at p % len(indices). Build a new list for "
-        "every p below the length you want; that serves for both cases.",
+        "First work out the length you want: the nearest multiple of `world_size`, upwards for "
+        "padding and downwards for `drop_last`. A length that is already a multiple stays.",
+        "`math.ceil(len(indices) / world_size)` is the number of rounds with padding, and `//` "
+        "gives it without. With one index and three ranks, the padding repeats the list twice.",
+        "Position `p` of the result holds the item at `p % len(indices)`. Build a new list for "
+        "every `p` below the length you want; that serves for both cases.",
     ],
 )
 def even_out(trial: Trial) -> None:
@@ -187,10 +187,10 @@ def _unevenness(
     hints=[
         "Every rank must get the same answer without talking, so the arguments alone must "
         "decide it. Which generator can nothing else disturb?",
-        "Make a new torch.Generator in every call, and seed it with one number made of seed "
-        "and epoch.",
-        "That number is their sum. Pass the generator to torch.randperm as generator=, and "
-        "finish with .tolist().",
+        "Make a new `torch.Generator` in every call, and seed it with one number made of `seed` "
+        "and `epoch`.",
+        "That number is their sum. Pass the generator to `torch.randperm` as `generator=`, and "
+        "finish with `.tolist()`.",
     ],
 )
 def epoch_order(trial: Trial) -> None:
@@ -261,12 +261,13 @@ def _sample(answer: Answer, size: int, options: dict[str, Any]) -> tuple[int, li
 @exercise(
     id="ShardSampler",
     hints=[
-        "Do the work in __iter__, which runs anew for every pass, after set_epoch has had its "
-        "say. set_epoch only has to remember the number.",
+        "Do the work in `__iter__`, which runs anew for every pass, after `set_epoch` has been "
+        "called. `set_epoch` only has to remember the number.",
         "Three steps, in this order: choose the order of all indices, even it out, deal it. "
-        "Without shuffle, the order is list(range(size)). __iter__ returns iter(...) of the hand.",
-        "__len__ is the length of this rank's hand: the evened-out list's over the world size. "
-        "Don't work it out from len(self) or list(self), which would call __len__ again.",
+        "Without `shuffle`, the order is `list(range(size))`. `__iter__` returns `iter(...)` of "
+        "this rank's shard.",
+        "`__len__` is the length of one shard: the evened-out length divided by the world size. "
+        "Don't work it out from `len(self)` or `list(self)`, which would call `__len__` again.",
     ],
 )
 def shard_sampler(trial: Trial) -> None:
