@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade import CheckFailed, check
@@ -32,6 +33,53 @@ def test_ddps_default_caps_are_1_mib_and_then_25():
             model(torch.randn(1, 512)).sum().backward()
 
     assert bucket_sizes(launch(two_steps), 2) == [MIB, 25 * MIB, 2 * MIB]
+
+
+@pytest.mark.parametrize(("cap", "ready"), [(6, [6]), (1, [1, 2, 3, 4, 5, 6])])
+def test_ddp_sends_each_bucket_as_soon_as_its_gradients_exist(cap, ready):
+    """The first picture ends its backward bar at the last call, when all the gradients exist."""
+
+    def gradients_at_each_call():
+        net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(6)))
+        model, counts = DDP(net, bucket_cap_mb=cap), []
+
+        def count(group, bucket):
+            counts.append(sum(p.grad is not None for p in net.parameters()))
+            return allreduce_hook(group, bucket)
+
+        model.register_comm_hook(None, count)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(3):
+            counts.clear()
+            optimizer.zero_grad()
+            model(torch.randn(1, 512)).sum().backward()
+            optimizer.step()
+        return counts
+
+    run = launch(gradients_at_each_call)
+    assert run.results == [ready] * 2
+    assert [spans[-2].phase for spans in run.spans] == ["backward"] * 2
+
+
+def test_a_parameter_is_changed_in_place_through_detach():
+    parameter = nn.Parameter(torch.ones(2))
+    with pytest.raises(RuntimeError, match="in-place"):
+        parameter.zero_()
+    parameter.detach().zero_()
+    assert parameter.tolist() == [0, 0]
+
+
+def test_a_dict_finds_a_parameter_and_a_list_raises():
+    first, second = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    assert {first: 1, second: 2}[second] == 2
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        assert second in [first, second]
+
+
+def test_a_frozen_parameter_refuses_a_hook():
+    frozen = nn.Parameter(torch.ones(1), requires_grad=False)
+    with pytest.raises(RuntimeError, match="cannot register a hook"):
+        frozen.register_post_accumulate_grad_hook(print)
 
 
 class OrderDependsOnRank(nn.Module):

@@ -1,10 +1,14 @@
-"""What lesson 10 says about PyTorch without showing it, and what must survive any timings."""
+"""What lesson 10 says about PyTorch without showing it, and what must hold for any timings."""
 
 import copy
 import json
 import math
 import os
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pytest
@@ -12,6 +16,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nbgrader.utils import is_grade
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -23,11 +28,101 @@ from ddpgrade.kit import Trial, Wrong
 from ddplab import LaunchError, launch
 from ddplab.plots.performance import draw_forecast, draw_link, draw_steps
 from ddplab.trace.events import DDP_BUCKET_REBUILD
-from tests.masters.lessons import answers_module
+from tests.kernels import kernel_in
+from tests.masters.lessons import answers_module, code_cells, master
 
 pytestmark = pytest.mark.lessons
 
 answers = answers_module("10_performance")
+
+
+@dataclass
+class TimingCell:
+    """What one of the master's timing cells showed, and a way to read the lesson's variables."""
+
+    lines: list[str]
+    pictures: int
+    evaluate: Callable[[str], Any]
+
+
+@pytest.fixture(scope="module")
+def timing_cells(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, TimingCell]]:
+    """Run the master without its tests. Each timing cell is listed under its `checked_by`."""
+    with kernel_in(tmp_path_factory.mktemp("lesson")) as kernel:
+
+        def evaluate(expression: str) -> Any:
+            reply = kernel.run(f"import json; print(json.dumps({expression}))")
+            assert not reply.error
+            return json.loads(reply.stream("stdout"))
+
+        cells = {}
+        for cell in code_cells(master("10_performance")):
+            if is_grade(cell) or "practice(" in cell.source:
+                continue
+            reply = kernel.run(cell.source)
+            assert not reply.error
+            if test := cell.metadata.get("checked_by"):
+                outputs = reply.of("display_data", "execute_result")
+                pictures = sum("image/png" in output["data"] for output in outputs)
+                cells[test] = TimingCell(reply.stream("stdout").splitlines(), pictures, evaluate)
+        yield cells
+
+
+@pytest.fixture
+def cell(timing_cells: dict[str, TimingCell], request: pytest.FixtureRequest) -> TimingCell:
+    """The timing cell that names the running test."""
+    return timing_cells[request.node.name]
+
+
+def test_every_rank_times_six_steps(cell):
+    assert [sum(seconds > 0 for seconds in times) for times in cell.evaluate("naive")] == [6, 6]
+    assert [line.partition(",")[0] for line in cell.lines] == ["rank 0", "rank 1"]
+
+
+def test_only_weak_scaling_grows_the_global_batch(cell):
+    batches = {
+        kind: [int(ranks) * batch for ranks, (batch, _) in runs.items()]
+        for kind, runs in cell.evaluate("scaling").items()
+    }
+    assert batches == {"weak": [128, 256, 512], "strong": [128, 128, 128]}
+    assert [line.split()[0] for line in cell.lines] == ["weak", *"124", "strong", *"124"]
+
+
+def test_every_size_is_timed_on_two_and_three_ranks(cell):
+    times = cell.evaluate("link_times")
+    assert {ranks: sum(s > 0 for s in own) for ranks, own in times.items()} == {"2": 10, "3": 10}
+    assert cell.lines[-1].startswith("your link: latency")
+    assert cell.pictures == 1
+
+
+def test_the_profile_counts_twelve_all_reduces(cell):
+    assert [rows["c10d::allreduce_"][0] for rows in cell.evaluate("profiled")] == [12, 12]
+    (row,) = (line for line in cell.lines if line.startswith("c10d::allreduce_"))
+    assert " 12 calls" in row
+
+
+def test_no_step_is_predicted_to_beat_its_computation(cell):
+    predicted, measured, alone = cell.evaluate("[predicted, measured, backward + rest]")
+    assert list(predicted) == list(measured) == ["1", "2", "4", "8"]
+    assert min(predicted.values()) >= 0.999 * alone
+    assert min(measured.values()) > 0
+    assert cell.pictures == 1
+
+
+def test_the_stragglers_delays_add_up(cell):
+    assert cell.evaluate("[calls[-1].synced_steps for calls in straggling.trace]") == [5, 5, 5]
+    # Each sleep begins only after the one before has ended, so this holds at any speed.
+    lasted = cell.evaluate("[calls[-1].end - calls[0].start for calls in straggling.trace]")
+    assert min(lasted) >= 0.45
+    assert cell.pictures == 1
+
+
+def test_a_faster_link_is_never_forecast_to_be_slower(cell):
+    forecast = cell.evaluate("forecast")
+    assert list(forecast) == ["one bucket", "4 buckets", "4 buckets, 16 bits"]
+    for seconds in forecast.values():
+        assert all(faster <= slower + 1e-9 for slower, faster in pairwise(seconds))
+    assert cell.pictures == 1
 
 
 def two_layers(**options):

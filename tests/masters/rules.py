@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from nbformat import NotebookNode
 from nbgrader.utils import is_grade, is_solution
 
-from tests.masters.lessons import REGION, code_cells, grade_id, graded_by, points, tasks
+from tests.masters.lessons import REGION, REPOSITORY, code_cells, grade_id, graded_by, points, tasks
 
+LESSON_TESTS = REPOSITORY / "tests" / "lessons"
 MACHINE_PATH = re.compile(
     r"(?<![\w.])/(home|Users|root|tmp|var|opt|usr|private)/|site-packages|\b[A-Z]:\\\w|ipykernel_\d"
 )
@@ -26,14 +27,22 @@ def every_cell_ran(notebook: NotebookNode) -> Iterator[str]:
 
 
 def nbval_sees_every_cell(notebook: NotebookNode) -> Iterator[str]:
-    cells = code_cells(notebook)
-    for cell, following in zip(cells, [*cells[1:], None], strict=True):
+    for cell in code_cells(notebook):
         if ESCAPES_NBVAL.search(_markers(cell)):
             yield f"{_name(cell)} is marked to be skipped, or allowed to fail"
-        if IGNORED_BY_NBVAL.search(_markers(cell)) and (
-            following is None or IGNORED_BY_NBVAL.search(_markers(following))
-        ):
-            yield f"{_name(cell)} has its output ignored, so the next cell must check it"
+
+
+def ignored_outputs_have_a_test(notebook: NotebookNode) -> Iterator[str]:
+    """A cell whose output nbval ignores names a test of its own, in tests/lessons/."""
+    named = [cell.metadata.get("checked_by") for cell in code_cells(notebook)]
+    for cell, test in zip(code_cells(notebook), named, strict=True):
+        if test is None:
+            if IGNORED_BY_NBVAL.search(_markers(cell)):
+                yield f'{_name(cell)} has its output ignored, so it needs checked_by="test_..."'
+        elif test not in _lesson_tests():
+            yield f"{_name(cell)} is checked by {test}, which is no test in tests/lessons/"
+        elif named.count(test) > 1:
+            yield f"{_name(cell)} shares {test} with another cell, and needs a test of its own"
 
 
 def outputs_are_clean(notebook: NotebookNode) -> Iterator[str]:
@@ -94,10 +103,16 @@ def cells_follow_the_pattern(notebook: NotebookNode) -> Iterator[str]:
 RULES = [
     every_cell_ran,
     nbval_sees_every_cell,
+    ignored_outputs_have_a_test,
     outputs_are_clean,
     answers_have_their_tests,
     cells_follow_the_pattern,
 ]
+
+
+def _lesson_tests() -> list[str]:
+    sources = (file.read_text(encoding="utf-8") for file in LESSON_TESTS.glob("test_*.py"))
+    return [name for source in sources for name in re.findall(r"(?m)^def (test_\w+)\(", source)]
 
 
 def _split(source: str) -> tuple[str, str]:

@@ -5,8 +5,8 @@ import pytest
 from nbformat.v4 import new_output
 
 from tests.classroom.tiny_course import LESSON, empty_course, save
+from tests.masters import rules
 from tests.masters.lessons import code_cells, leaked
-from tests.masters.rules import RULES
 
 SOUND = """\
 # %%
@@ -61,7 +61,7 @@ def build(tmp_path):
 
 
 def complaints(notebook):
-    return "\n".join(complaint for rule in RULES for complaint in rule(notebook))
+    return "\n".join(complaint for rule in rules.RULES for complaint in rule(notebook))
 
 
 def test_a_sound_master_draws_no_complaint(build):
@@ -79,6 +79,8 @@ def test_a_sound_master_draws_no_complaint(build):
         ({"outputs": [new_output("display_data", {"text/html": "<b>/tmp/a</b>"})]}, "/tmp/"),
         ({"metadata": {"execution": {}}}, "timings"),
         ({"metadata": {"tags": ["nbval-skip"]}}, "skipped"),
+        ({"metadata": {"tags": ["nbval-ignore-output"]}}, "ignored"),
+        ({"source": "# NBVAL_IGNORE_OUTPUT\nprint(4)"}, "ignored"),
         ({"source": "# NBVAL_RAISES_EXCEPTION\n1 / 0"}, "allowed to fail"),
     ],
 )
@@ -102,6 +104,27 @@ def test_a_badly_stored_cell_is_caught(build, change, complaint):
 )
 def test_a_broken_convention_is_caught(build, old, new, complaint):
     assert complaint in complaints(build(SOUND.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("tests", "complaint"),
+    [
+        (["test_times", "test_sizes"], None),
+        (["test_times", "test_renamed"], "test_renamed, which is no test"),
+        (["test_commented_out"], "no test"),
+        (["helper"], "no test"),
+        (["test_times", "test_times"], "a test of its own"),
+    ],
+)
+def test_a_timing_cell_names_a_test_of_its_own(build, tmp_path, monkeypatch, tests, complaint):
+    definitions = ["def test_times", "def test_sizes", "# def test_commented_out", "def helper"]
+    (tmp_path / "test_tiny.py").write_text("".join(f"{line}(): ...\n" for line in definitions))
+    monkeypatch.setattr(rules, "LESSON_TESTS", tmp_path)
+    timing = '# %% tags=["nbval-ignore-output"] checked_by="{}"\nprint(0.1)\n\n'
+
+    found = complaints(build("".join(map(timing.format, tests)) + SOUND))
+
+    assert complaint in found if complaint else found == ""
 
 
 def test_an_answer_may_be_graded_by_requirement(build):

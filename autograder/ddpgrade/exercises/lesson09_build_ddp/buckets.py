@@ -10,11 +10,12 @@ from ddpgrade.kit.words import brief
 
 @exercise(
     hints=[
-        "Go through the sizes once. For each, there is one decision: the open bucket or a new one?",
-        "Keep the open bucket's total. Decide before you add: would this size take it over the "
+        "Go through the sizes once. For each, decide: does it join the current bucket, or start a "
+        "new one?",
+        "Keep the current bucket's total. Decide before you add: would this size take it over the "
         "cap? Reaching the cap exactly is fine.",
-        "If there is no bucket yet, or total + size > cap, append a new empty bucket and set the "
-        "total to 0. Then, in either case, add the index to the last bucket.",
+        "If there is no bucket yet, or `total + size > cap`, append a new empty bucket and set "
+        "the total to 0. Then, in either case, add the index to the last bucket.",
     ],
 )
 def plan_buckets(trial: Trial) -> None:

@@ -15,13 +15,15 @@ from ddplab.trace.events import POINT_TO_POINT, Call
 
 @exercise(
     hints=[
-        "Write two loops of N - 1 rounds. In the picture, which chunk does rank r send in the "
+        "Write two loops of `N - 1` rounds. In the picture, which chunk does rank `r` send in the "
         "first round, and which in the second? How is that related to the one it just received?",
-        "A rank begins by sending chunk r. From then on, in both halves, it sends the chunk that "
-        "it received in the round before, and receives the one to the left of that, modulo N.",
-        "Take chunks = tensor.tensor_split(N), which are views. In each round: isend one chunk, "
-        "recv into torch.empty_like(the chunk that is due), and wait. In the first half, add what "
-        "came to that chunk with add_; in the second, overwrite it with copy_.",
+        "Rank `r` begins by sending chunk `r`. From then on, in both phases, it sends the chunk "
+        "that it received in the round before, and receives the chunk whose index is one lower, "
+        "modulo `N`.",
+        "Take `chunks = tensor.tensor_split(N)`, which are views. In each round: `isend` one "
+        "chunk, `recv` into a new tensor shaped like the chunk that you expect "
+        "(`torch.empty_like`), and wait. In the first phase, add what came to that chunk with "
+        "`add_`; in the second, overwrite it with `copy_`.",
     ],
 )
 def ring_all_reduce(trial: Trial) -> None:

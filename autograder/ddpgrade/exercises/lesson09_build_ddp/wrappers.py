@@ -38,13 +38,13 @@ _ASYNCHRONOUS = (
 
 @exercise(
     hints=[
-        "There are three jobs: a broadcast in the constructor, a forward that only passes things "
-        "on, and lesson 2's average_gradients. Which tensors does parameters() leave out?",
-        "Broadcast every parameter, frozen or not, and every buffer. A frozen parameter's .grad "
-        "is None, so skip it when you average.",
-        "Loop over [*module.parameters(), *module.buffers()], and broadcast each one's .detach() "
-        "from rank 0. forward hands *args and **kwargs to self.module. To finish, all_reduce "
-        "each .grad, and divide it in place by the world size.",
+        "There are three jobs: a broadcast in the constructor, a `forward` that only calls the "
+        "module, and lesson 2's `average_gradients`. Which tensors does `parameters()` leave out?",
+        "Broadcast every parameter, frozen or not, and every buffer. A frozen parameter's `.grad` "
+        "is `None`, so skip it when you average.",
+        "Loop over `[*module.parameters(), *module.buffers()]`, and broadcast each one's "
+        "`.detach()` from rank 0. `forward` hands `*args` and `**kwargs` to `self.module`. To "
+        "finish, `all_reduce` each `.grad`, and divide it in place by the world size.",
     ],
 )
 def naive_ddp(trial: Trial) -> None:
@@ -56,10 +56,11 @@ def naive_ddp(trial: Trial) -> None:
     hints=[
         "Cut the naive loop's body in two. What can begin as soon as one gradient exists, and "
         "what has to come after its result has arrived?",
-        "Register on_gradient once, in the constructor, on each parameter that requires a "
-        "gradient. It starts an all_reduce with async_op=True, and only stores the handle.",
-        "Keep a list of (handle, gradient) pairs. To finish, wait for each handle and then divide "
-        "its gradient by the world size. Empty the list, or the next step will divide again.",
+        "Register `on_gradient` once, in the constructor, on each parameter that requires a "
+        "gradient. It starts an `all_reduce` with `async_op=True`, and only stores the handle.",
+        "Keep a list of `(handle, gradient)` pairs. To finish, wait for each handle and then "
+        "divide its gradient by the world size. Empty the list, or the next step will divide "
+        "again.",
     ],
 )
 def overlap_ddp(trial: Trial) -> None:
@@ -69,13 +70,13 @@ def overlap_ddp(trial: Trial) -> None:
 
 @exercise(
     hints=[
-        "Plan once, in the constructor, from the .nbytes of the parameters that require a "
+        "Plan once, in the constructor, from the `.nbytes` of the parameters that require a "
         "gradient, last one first. What must a hook know to tell that its bucket is full?",
-        "It must know its bucket, and how many of that bucket's gradients have come in this "
-        "step. They may come in any order, so count them. A dict can have parameters as keys.",
-        "When the count reaches the bucket's length, set it back to 0, torch.cat the flattened "
-        "gradients and start the all_reduce. Store the handle, the flat tensor and the bucket. "
-        "To finish: wait, divide, split, and copy_ each piece into its .grad.",
+        "It must know its bucket, and how many of that bucket's gradients have come in this step. "
+        "They may come in any order, so count them. A dict can have parameters as keys.",
+        "When the count reaches the bucket's length, set it back to 0, `torch.cat` the flattened "
+        "gradients and start the `all_reduce`. Store the handle, the flat tensor and the bucket. "
+        "To finish: wait, divide, `split`, and `copy_` each piece into its `.grad`.",
     ],
 )
 def bucket_ddp(trial: Trial) -> None:
@@ -93,11 +94,13 @@ def bucket_ddp(trial: Trial) -> None:
 
 @exercise(
     hints=[
-        "Autograd already adds each pass's gradients to .grad. What is left for the wrapper to "
+        "Autograd already adds each pass's gradients to `.grad`. What is left for the wrapper to "
         "do inside the block?",
-        "Nothing, not even counting. Keep a flag that no_sync() clears and sets again, and let "
-        "on_gradient call super().on_gradient(parameter) only while it is set.",
-        "In no_sync(): clear the flag, then `try: yield`, and set the flag again under `finally`.",
+        "Inside the block the hook should do nothing, not even count. Keep a flag that "
+        "`no_sync()` clears and sets again, and let `on_gradient` call "
+        "`super().on_gradient(parameter)` only while it is set.",
+        "In `no_sync()`: clear the flag, then `try: yield`, and set the flag again under "
+        "`finally`.",
     ],
 )
 def no_sync_ddp(trial: Trial) -> None:

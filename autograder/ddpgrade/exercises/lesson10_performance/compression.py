@@ -136,11 +136,11 @@ def _train(answer: Answer, steps: list[Tensor]) -> list[Tensor]:
 
 @exercise(
     hints=[
-        "There are two halves. Before the all-reduce: make a smaller copy of bucket.buffer(). "
+        "There are two halves. Before the all-reduce: make a smaller copy of `bucket.buffer()`. "
         "After it: turn the sum into what DDP expects. Where does the second half go?",
-        "Start the all_reduce with async_op=True, and return its get_future().then(finish). DDP "
-        "doesn't divide by the world size once it has a hook.",
-        "Reduce buffer.to(torch.bfloat16). In finish(future), future.value()[0] is the sum: "
+        "Start the `all_reduce` with `async_op=True`, and return its `get_future().then(finish)`. "
+        "DDP doesn't divide by the world size once it has a hook.",
+        "Reduce `buffer.to(torch.bfloat16)`. In `finish(future)`, `future.value()[0]` is the sum: "
         "return it as float32, divided by the world size.",
     ],
 )

@@ -38,10 +38,10 @@ class Ring:
     hints=[
         "Multiply out the ring's formula. It is a straight line in the size: what are its "
         "intercept and its slope?",
-        "The intercept is 2(W - 1) * latency, and the slope is 2(W - 1) / (W * bandwidth). Fit "
-        "the line, then solve those two for the unknowns.",
-        "np.polyfit(sizes, seconds, 1, w=1 / np.array(seconds)) returns the slope first. Without "
-        "w, the errors of the largest sizes decide the intercept.",
+        "The intercept is `2 * (W - 1) * latency`, and the slope is `2 * (W - 1) / (W * "
+        "bandwidth)`. Fit the line, then solve those two for the unknowns.",
+        "`np.polyfit(sizes, seconds, 1, w=1 / np.array(seconds))` returns the slope first. "
+        "Without `w`, the errors of the largest sizes decide the intercept.",
     ],
 )
 def fit_link(trial: Trial) -> None:
@@ -137,8 +137,9 @@ class KnownStep:
         "has to wait for two things. Which?",
         "Go through the buckets in order, and keep two numbers: the bytes computed so far, which "
         "say when this bucket is ready, and the moment at which the link becomes free.",
-        "A bucket starts at max(ready, free), and the link is free again all_reduce_seconds(...) "
-        "later. The step is the last such moment, plus rest.",
+        "A bucket starts at `max(ready, free)`, and the link is free again "
+        "`all_reduce_seconds(...)` later. The step's time is the end of the last all-reduce, plus "
+        "`rest`.",
     ],
 )
 def predict_step(trial: Trial) -> None:

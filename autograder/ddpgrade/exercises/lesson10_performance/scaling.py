@@ -22,10 +22,10 @@ _NO_SINGLE_RANK = Crash(
 @exercise(
     hints=[
         "Start with one run. How many samples does one of its ranks get through in a second?",
-        "Efficiency compares that number with the same number for the baseline, which is the "
-        "run with the fewest ranks, wherever it stands in the dict.",
-        "Make a dict of batch / seconds by world size, and divide each value by the one at "
-        "min(runs).",
+        "Efficiency compares that number with the same number for the baseline, which is the run "
+        "with the fewest ranks, wherever it stands in the dict.",
+        "Make a dict of `batch / seconds` by world size, and divide each value by the one at "
+        "`min(runs)`.",
     ],
     world_sizes=(3,),
 )

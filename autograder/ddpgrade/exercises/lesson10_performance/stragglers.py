@@ -11,11 +11,11 @@ from ddpgrade.kit.words import brief
 
 @exercise(
     hints=[
-        "A step costs as much as its costliest batch, so the other batches in it ride for free. "
-        "Which ones would you send along with the costliest of all?",
+        "A step costs as much as its costliest batch, so its other batches add nothing. Which "
+        "ones would you put in the same step as the costliest of all?",
         "Batches of similar cost belong in the same step, on different ranks. Every rank has all "
         "the costs, so each can work out the same order alone.",
-        "Sort the indices by cost, with sorted(range(len(costs)), key=...), and deal them out "
+        "Sort the indices by cost, with `sorted(range(len(costs)), key=...)`, and deal them out "
         "with a stride, as the sampler of lesson 3 does.",
     ],
 )

@@ -96,12 +96,12 @@ def _time_by_script(answer: Answer, cases: list[tuple[int, int, list[float]]]) -
 
 @exercise(
     hints=[
-        "Write it for one process first: a loop that warms up, then a loop that notes "
-        "clock() - start for each call. What must happen just before `start` is read?",
+        "Write it for one process first: a loop that warms up, then a loop that notes `clock() - "
+        "start` for each call. What must happen just before `start` is read?",
         "Each rank ends up with a list of times. A collective works on a tensor element by "
         "element, so one call can find the slowest rank of every step.",
         "In the timed loop: barrier, read the clock, step, read the clock. Afterwards put the "
-        "times in a tensor, all_reduce it with ReduceOp.MAX, and take .median().item().",
+        "times in a tensor, `all_reduce` it with `ReduceOp.MAX`, and take `.median().item()`.",
     ],
 )
 def time_step(trial: Trial) -> None:
