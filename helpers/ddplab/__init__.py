@@ -4,7 +4,7 @@ import sys
 
 from ddplab import magic
 from ddplab.checkup import doctor
-from ddplab.course.progress import progress
+from ddplab.course.progress_views import progress
 from ddplab.display import shell, watched_shell
 from ddplab.launcher import forked
 from ddplab.launcher.api import launch

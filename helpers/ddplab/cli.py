@@ -7,17 +7,10 @@ from typing import Annotated
 
 import typer
 
-from ddplab.course import (
-    DEFAULT_FOLDER,
-    StartError,
-    find_course,
-    lessons_folder,
-    open_lab,
-    was_opened,
-    welcome,
-)
+from ddplab.course import StartError, default_course, find_course, lessons_folder, welcome
 from ddplab.course.copying import LessonDifference, copy_lessons, fresh_copy
-from ddplab.course.progress import progress as show_progress
+from ddplab.course.lab import open_lab, was_opened
+from ddplab.course.progress_views import progress as show_progress
 from ddplab.launcher.run import LaunchError
 from ddplab.launcher.script import run_script
 
@@ -25,7 +18,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 Course = Annotated[
     Path | None,
-    typer.Argument(metavar="[DIR]", help="Where you work; this folder or ddp-course by default."),
+    typer.Argument(
+        metavar="[DIR]",
+        help="Where you work; by default the course that you are in, or ddp-course.",
+    ),
 ]
 
 
@@ -36,16 +32,16 @@ def main() -> None:
 
 @app.command()
 def start(
-    folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="Where you work.")
-    ] = DEFAULT_FOLDER,
+    folder: Course = None,
     lab: Annotated[bool, typer.Option(help="Open JupyterLab after copying.")] = True,
     browser: Annotated[bool, typer.Option(help="Open a browser on JupyterLab.")] = True,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="JupyterLab's port.")] = None,
 ) -> None:
     """Copy the lessons to DIR, never over a file that is there, and open JupyterLab."""
+    folder = folder or default_course()
     with _reported():
         copied = copy_lessons(lessons_folder(), folder)
+    welcome.update_map(folder)
 
     for name in copied.added:
         print(f"Added {name}")
@@ -75,10 +71,11 @@ def fresh(
     """Get a new copy of one lesson. Your old one is kept beside it."""
     with _reported():
         place, kept = fresh_copy(lessons_folder(), find_course(folder), lesson)
+    welcome.update_map(place.parent)
     print(f"A fresh copy is in {place.resolve()}")
     if kept:
         print(f"Your old one is kept as {kept.resolve()}")
-        print("If it is open in JupyterLab, close it without saving and shut down its kernel.")
+        print("If a tab still shows it with unsaved work, use File > Save Notebook As there.")
 
 
 @app.command()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from ddplab.display import error_lines, shell
+from ddplab.display import shell, show_error
 from ddplab.launcher.api import launch
 from ddplab.launcher.global_names import code_blocks, global_names
 from ddplab.launcher.run import LaunchError
@@ -26,11 +26,23 @@ class RanksError(Exception):
     """The cell could not be started."""
 
     def _render_traceback_(self) -> list[str]:
-        return error_lines(f"%%ranks: {self}")
+        return show_error(f"%%ranks: {self}")
 
 
 def register(ipython: Any) -> None:
     ipython.register_magic_function(ranks, "cell")
+    if magic_first not in ipython.input_transformers_cleanup:
+        ipython.input_transformers_cleanup.append(magic_first)
+
+
+def magic_first(lines: list[str]) -> list[str]:
+    """Move `%%ranks` above the comments before it, since IPython only looks at the first line."""
+    for number, line in enumerate(lines):
+        if line.split()[:1] == ["%%ranks"]:
+            return [line, *lines[:number], *lines[number + 1 :]]
+        if line.strip()[:1] not in ("", "#"):
+            break
+    return lines
 
 
 def ranks(line: str, cell: str) -> None:

@@ -11,7 +11,7 @@ import secrets
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -186,7 +186,8 @@ def serving(home: Path, browser):
 def _address(server, runtime, log):
     deadline = time.monotonic() + PATIENCE
     while server.poll() is None and time.monotonic() < deadline:
-        if "is running at" in log.read_text():
+        # The server may log that it is running before it has written this file whole.
+        with suppress(FileNotFoundError, json.JSONDecodeError):
             port = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["port"]
             return f"http://127.0.0.1:{port}/"
         time.sleep(0.1)

@@ -1,15 +1,19 @@
-"""What a lesson calls: `check`, `hint` and `ready`."""
+"""What a lesson calls: `check`, `hint`, `solution` and `ready`."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ddpgrade.checking.cards import failing_with_card, show_pass, solution_html
 from ddpgrade.checking.judging import judge, require_callable
+from ddpgrade.checking.masters import worked_solution
 from ddpgrade.checking.progress import remembered
-from ddpgrade.checking.verdict import CheckFailed, announce_pass
+from ddpgrade.checking.stale import refuse_old_definitions
+from ddpgrade.checking.verdict import CheckFailed
 from ddplab.analysis.words import listed
-from ddplab.display import show_note
+from ddplab.display import brief_interrupts, show, show_note
+from ddplab.display.markup import card
 from ddplab.launcher import forked, serialization
 
 if TYPE_CHECKING:
@@ -20,6 +24,7 @@ _hints_given: Counter[str] = Counter()
 _passed: dict[str, bytes | None] = {}
 
 
+@brief_interrupts()
 def check(
     exercise_id: str,
     answer: Any,
@@ -35,12 +40,19 @@ def check(
     """
     exercise = _find(exercise_id)
     visible = seed == 0 and world_sizes is None
-    with remembered(exercise.id, "passed", visible):
+    with (
+        failing_with_card(exercise.hints, _hints_given[exercise.id]),
+        remembered(exercise.id, "passed", visible),
+    ):
         if visible:
             passed = _judge_visibly(exercise, answer, timeout)
         else:
             passed = _judge(exercise, answer, seed=seed, world_sizes=world_sizes, timeout=timeout)
-    announce_pass(exercise.id, passed)
+    worked = worked_solution(exercise.id)
+    # A solution that answers other exercises too would spoil them.
+    show_pass(
+        exercise.id, passed, below=solution_html(worked, not worked.is_shared) if worked else ""
+    )
 
 
 def _find(exercise_id: str) -> "Exercise":
@@ -51,17 +63,23 @@ def _find(exercise_id: str) -> "Exercise":
 
 def _judge_visibly(exercise: "Exercise", answer: Any, timeout: float | None = None) -> str:
     _passed.pop(exercise.id, None)
+    fingerprint = _fingerprint(exercise, answer)
     passed = _judge(exercise, answer, timeout=timeout)
-    _passed[exercise.id] = _fingerprint(answer)
+    _passed[exercise.id] = fingerprint
     return passed
 
 
-def _fingerprint(answer: Any) -> bytes | None:
-    """It covers the notebook's helpers and values that the answer uses, as they are now."""
+def _fingerprint(exercise: "Exercise", answer: Any) -> bytes | None:
+    """It covers the notebook's helpers and values that the answer uses, as they are now.
+
+    Raises `CheckFailed` if one of them is older than its cell.
+    """
     try:
-        return hashlib.sha256(serialization.pack_call(answer, ()).code).digest()
+        packed = serialization.pack_call(answer, ())
     except serialization.SerializationError:
         return None
+    refuse_old_definitions(exercise.id, packed.definitions)
+    return hashlib.sha256(packed.code).digest()
 
 
 def _judge(exercise: "Exercise", answer: Any, **options: Any) -> str:
@@ -82,6 +100,15 @@ def hint(exercise_id: str) -> None:
         show_note(f"Hint {number} of {len(hints)}: {text}", "hint")
 
 
+def solution(exercise_id: str) -> None:
+    """Show an exercise's worked solution, to a student who has the masters."""
+    if worked := worked_solution(_find(exercise_id).id):
+        show(f"{worked.explanation}\n\n{worked.code}", card("hint", solution_html(worked, True)))
+    else:
+        show_note("Worked solutions are shown only in the lessons of your own clone of the course.")
+
+
+@brief_interrupts()
 def ready(**answers: Any) -> bool:
     """Whether all these answers, named by exercise id, pass. If not, says which don't.
 
@@ -90,10 +117,10 @@ def ready(**answers: Any) -> bool:
     waiting = []
     for exercise_id, answer in answers.items():
         exercise = _find(exercise_id)
-        if (passed := _passed.get(exercise.id)) and passed == _fingerprint(answer):
-            continue
+        passed = _passed.get(exercise.id)
         try:
-            _judge_visibly(exercise, answer)
+            if not passed or passed != _fingerprint(exercise, answer):
+                _judge_visibly(exercise, answer)
         except CheckFailed:
             waiting.append(exercise_id)
     if waiting:

@@ -58,5 +58,6 @@ def judge(
                 kind=wrong.kind,
                 diagnosis=wrong.diagnosis,
                 cluster=wrong.cluster,
+                run=trial.last_run,
             ) from None
     return f"passed on {listed(sizes)} rank{'s' * (sizes != (1,))}."

@@ -11,7 +11,7 @@ from ddplab.display import show_note
 
 @contextmanager
 def remembered(name: str, outcome: str, visible: bool) -> Iterator[None]:
-    """Store `{outcome: True}` if the block ends well, and False if it raises `CheckFailed`."""
+    """Store `{outcome: True}` if the block ends well, and False if it fails or is interrupted."""
     folder = students_folder() if visible else None
 
     def store(value: bool) -> None:
@@ -20,7 +20,7 @@ def remembered(name: str, outcome: str, visible: bool) -> Iterator[None]:
 
     try:
         yield
-    except CheckFailed:
+    except (CheckFailed, KeyboardInterrupt):
         store(False)
         raise
     store(True)

@@ -4,8 +4,11 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from ddpgrade.checking.cards import failing_with_card, show_pass
+from ddpgrade.checking.masters import key_of, worked_solution
 from ddpgrade.checking.progress import remembered
-from ddpgrade.checking.verdict import CheckFailed, announce_pass
+from ddpgrade.checking.stale import refuse_old_value
+from ddpgrade.checking.verdict import CheckFailed
 
 _KINDS = {int: "a whole number", float: "a number", list: "a list", str: "a string"}
 
@@ -15,12 +18,21 @@ def check_answer(
 ) -> None:
     """Check an answer's form against `among` (its choices, or a type), or its value against `key`.
 
-    The form is checked in the visible test. No message ever contains the key.
+    The form is checked in the visible test. A student who has the masters is also told whether
+    the answer is right, and why. For anyone else, no message ever contains the key.
     """
-    with remembered(question_id, "answered", visible=key is None):
+    why = ""
+    with failing_with_card(), remembered(question_id, "answered", visible=key is None):
+        refuse_old_value(question_id)
         passed = judge_answer(question_id, answer, among=among, key=key)
+        if key is None and (key := key_of(question_id)) is not None:
+            worked = worked_solution(question_id)
+            why = f"\n{worked.explanation}" if worked else ""
+            if not _same(answer, key):
+                raise CheckFailed(question_id, f"{answer!r} is not the right answer.", why.strip())
+            passed = f"{answer!r} is right."
     # No tick without a key: the answer has the right form, and may still be wrong.
-    announce_pass(question_id, passed, "info" if key is None else "pass")
+    show_pass(question_id, passed + why, "info" if key is None else "pass")
 
 
 def judge_answer(

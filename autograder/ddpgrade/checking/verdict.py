@@ -1,17 +1,22 @@
-"""The two outcomes of a check in a notebook: `CheckFailed`, or a note that it passed."""
+"""`CheckFailed`: how a check in a notebook says that an answer isn't right yet."""
 
 import textwrap
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ddplab.analysis.diagnosis import Diagnosis
-from ddplab.display import Tone, error_lines, show_note
+from ddplab.display import show_error
 
 if TYPE_CHECKING:  # the kit imports torch
     from ddpgrade.kit.verdict import VerdictKind
+    from ddplab import Run
 
 
 class CheckFailed(AssertionError):
-    """The answer to `exercise` isn't right yet. The other fields are those of the kit's `Wrong`."""
+    """The answer to `exercise` isn't right yet. The other fields are those of the kit's `Wrong`.
+
+    `run` is the check's last launch, and `card` makes the HTML that a notebook shows.
+    """
 
     def __init__(
         self,
@@ -21,6 +26,7 @@ class CheckFailed(AssertionError):
         kind: "VerdictKind" = "wrong",
         diagnosis: Diagnosis | None = None,
         cluster: str = "",
+        run: "Run | None" = None,
     ) -> None:
         super().__init__(exercise, mistake, *evidence)
         self.exercise = exercise
@@ -29,6 +35,8 @@ class CheckFailed(AssertionError):
         self.kind = kind
         self.diagnosis = diagnosis
         self.cluster = cluster
+        self.run = run
+        self.card: Callable[[], str] | None = None
 
     @property
     def headline(self) -> str:
@@ -43,8 +51,4 @@ class CheckFailed(AssertionError):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of frames, which are ours, or a hidden test's.
-        return error_lines(str(self))
-
-
-def announce_pass(exercise: str, summary: str, tone: Tone = "pass") -> None:
-    show_note(f"{exercise}: {summary}", tone)
+        return show_error(str(self), self.card)

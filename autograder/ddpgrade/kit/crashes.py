@@ -9,6 +9,7 @@ from ddpgrade.kit.verdict import Wrong
 from ddplab import LaunchError
 from ddplab.analysis.diagnosis import Mismatch
 from ddplab.analysis.words import counted
+from ddplab.trace.events import Raised
 
 __all__ = ["Crash", "LaunchError", "Mismatch", "facts", "hangs", "killed", "raised", "refused"]
 
@@ -98,17 +99,22 @@ def facts(error: LaunchError) -> list[str]:
 def verdict_on(error: LaunchError, crashes: Iterable[Explainer]) -> Wrong:
     """An untouched starter's verdict, or else the first of `crashes` that fits, or a usual one."""
     found = error.diagnosis.error
-    if found and found.type == NotImplementedError.__name__ and not found.message:
+    if found and _is_placeholder(found):
         site = f" ({found.stack[0]})" if found.stack else ""
-        advice = (
-            f"Replace `raise NotImplementedError()`{site} with your code, and run that cell again."
-        )
+        line = f"raise {found.type}({repr(found.message) if found.message else ''})"
+        advice = f"Replace `{line}`{site} with your code, and run that cell again."
         return Wrong("not written yet.", advice, kind="unwritten", diagnosis=error.diagnosis)
     for crash in crashes:
         if verdict := crash(error):
             verdict.diagnosis = error.diagnosis
             return verdict
     return _usual_verdict(error)
+
+
+def _is_placeholder(error: Raised) -> bool:
+    """PyTorch raises NotImplementedError too, with a message, from a line that isn't the user's."""
+    by_user = bool(error.stack) and f"raise {error.type}" in error.stack[0].text
+    return error.type == NotImplementedError.__name__ and (by_user or not error.message)
 
 
 def cluster_of(error: LaunchError) -> str:

@@ -1,4 +1,4 @@
-"""The student's folder of lessons: finding it, and opening JupyterLab on it."""
+"""The student's folder of lessons: finding it, and the lessons that are installed."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from ddplab.course.outline import lesson_names
 
 PACKAGE = Path(__file__).resolve().parents[1]
 DEFAULT_FOLDER = Path("ddp-course")
+COPIED_FILE = ".ddplab-copied.json"
 
 
 class StartError(Exception):
@@ -28,39 +29,23 @@ def lessons_folder() -> Path:
 
 def find_course(folder: str | os.PathLike[str] | None) -> Path:
     """The student's copy: `folder`, or else the one that they are in or beside."""
-    places = [Path(), DEFAULT_FOLDER, Path("..")] if folder is None else [Path(folder)]
-    for place in places:
-        if lesson_names(place):
-            return place
+    place = default_course() if folder is None else Path(folder)
+    if lesson_names(place):
+        return place
     raise StartError(
-        f"There are no lessons in {' or '.join(str(place.resolve()) for place in places[:2])}. "
+        f"There are no lessons in {place.resolve()}. "
         "Name your course's folder, or make one with `ddplab start`."
     )
 
 
-def was_opened(folder: Path) -> bool:
-    """Whether JupyterLab has opened a notebook here, which leaves a checkpoint."""
-    return any(any(folder.glob(f"{depth}.ipynb_checkpoints")) for depth in ("", "*/"))
-
-
-def open_lab(folder: Path, notebook: Path | None, port: int | None, browser: bool) -> None:
-    """Serve `folder` on loopback until Ctrl-C, showing `notebook` or else the last open tabs."""
-    activate()
-    os.chdir(folder)
-
-    arguments = ["--ip=127.0.0.1", f"--ServerApp.root_dir={Path.cwd()}"]
-    if notebook:
-        arguments.append(f"--LabApp.default_url=/lab/tree/{notebook.as_posix()}")
-    if port:
-        arguments.append(f"--port={port}")
-    if not browser:
-        arguments.append("--no-browser")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        arguments.append("--allow-root")  # The only user in many containers.
-
-    from jupyterlab.labapp import LabApp
-
-    LabApp.launch_instance(arguments)
+def default_course() -> Path:
+    """The course that the working folder is in, or else the default folder, which may be new."""
+    here = Path.cwd()
+    copies = (place for place in (here, *here.parents) if os.path.isfile(place / COPIED_FILE))
+    # Lessons that came from an exchange or a download have no such file.
+    others = (place for place in (DEFAULT_FOLDER, here) if lesson_names(place))
+    above = here.parent if here.name in lesson_names(here.parent) else DEFAULT_FOLDER
+    return next(copies, None) or next(others, above)
 
 
 def activate() -> None:

@@ -14,11 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddplab.course import StartError, atomic, welcome
+from ddplab.course import COPIED_FILE, StartError, atomic, welcome
 from ddplab.course.folders import is_instructors
+from ddplab.course.lab import has_kernel
 from ddplab.course.outline import cells, lesson_names
-
-FILE_NAME = ".ddplab-copied.json"
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,12 @@ def fresh_copy(lessons: Path, target: Path, wanted: str) -> tuple[Path, Path | N
     lesson = _choose([*lesson_names(lessons), "welcome"], wanted)
     files = {name: data for name, data in _originals(lessons).items() if _lesson_of(name) == lesson}
     place = target / (welcome.NAME if lesson == "welcome" else lesson)
+    if has_kernel(place):
+        raise StartError(
+            f"{place.name} is open, so nothing was changed: it may hold work that isn't saved. "
+            "In JupyterLab, go to it, save it, and choose File > Close and Shut Down Notebook. "
+            "Do the same for any notebook beside it. Then run this command again."
+        )
     backups = (place.with_stem(f"{place.stem}-old-{n}") for n in itertools.count(1))
     kept = next(b for b in backups if not os.path.lexists(b)) if os.path.lexists(place) else None
     # The new copy is complete before the old one moves, so a full disk changes nothing.
@@ -99,7 +104,7 @@ def _refuse_instructors(lessons: Path, target: Path) -> None:
 
 
 def _originals(lessons: Path) -> dict[str, bytes]:
-    files = {welcome.NAME: welcome.notebook(lessons)}
+    files = {welcome.NAME: welcome.TEMPLATE.read_bytes()}
     for file in sorted(lessons.rglob("*")):
         name = file.relative_to(lessons)
         if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
@@ -114,7 +119,7 @@ def _lesson_of(name: str) -> str:
 def _fingerprint(content: bytes) -> str:
     """A hash of a file. Of a notebook only the text counts, so running it is no edit."""
     if (found := cells(content)) is not None:
-        content = json.dumps([(kind, text) for kind, text, _ in found if text]).encode()
+        content = json.dumps([(cell.kind, cell.text) for cell in found if cell.text]).encode()
     return hashlib.sha256(content).hexdigest()
 
 
@@ -123,7 +128,7 @@ def _read_fingerprints(target: Path) -> dict[str, str]:
     from ddplab.course.schema import CopiedFile, Damaged, NewerVersion
 
     try:
-        return CopiedFile.parse((target / FILE_NAME).read_bytes()).files
+        return CopiedFile.parse((target / COPIED_FILE).read_bytes()).files
     except (OSError, Damaged, NewerVersion):
         return {}
 
@@ -134,13 +139,13 @@ def _write_fingerprints(target: Path, files: dict[str, str]) -> None:
 
     try:
         with contextlib.suppress(OSError, Damaged):
-            CopiedFile.parse((target / FILE_NAME).read_bytes())
+            CopiedFile.parse((target / COPIED_FILE).read_bytes())
     except NewerVersion:
         return
     # Without the file only the wording of a later report suffers.
     with contextlib.suppress(OSError):
         document = json.dumps({"version": VERSION, "files": files}, indent=1, sort_keys=True)
-        atomic.replace_file(target / FILE_NAME, document.encode() + b"\n")
+        atomic.replace_file(target / COPIED_FILE, document.encode() + b"\n")
 
 
 @contextlib.contextmanager

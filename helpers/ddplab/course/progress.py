@@ -4,15 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from ddplab.analysis.words import text_table
-from ddplab.course import find_course, lessons_folder, progress_file
-from ddplab.course.outline import Outline, lesson_names, outline
-from ddplab.display import show, show_note
-from ddplab.display.markup import card, escape, prose, table
-
-_HEADINGS = ("Lesson", "Exercises passed", "Questions answered", "Practice solved")
+from ddplab.course import lessons_folder, progress_file
+from ddplab.course.outline import Outline, Task, TaskKind, lesson_names, outline
 
 
 @dataclass(frozen=True)
@@ -29,28 +23,19 @@ class Count:
 
 @dataclass(frozen=True)
 class LessonProgress:
-    """How far a student is in one lesson. `next` is None when nothing is left to do there."""
+    """How far a student is in one lesson. `changed` is when they last did something there, or 0."""
 
     outline: Outline
     exercises: Count
     questions: Count
     practice: Count
-    next: str | None
+    waiting: tuple[Task, ...]  # what is left to do: the graded tasks, and then the practice
+    changed: float
     notices: tuple[str, ...]
 
     @property
-    def counts(self) -> list[str]:
-        return [str(self.exercises), str(self.questions), str(self.practice)]
-
-
-def progress(folder: str | os.PathLike[str] | None = None) -> None:
-    """Show the exercises passed, the questions answered and what is next. Runs nothing."""
-    course = find_course(folder)
-    lessons = course_progress(course)
-    show(_text(lessons), _html(lessons, Path(os.path.relpath(course)).as_posix()))
-    for lesson in lessons:
-        for notice in lesson.notices:
-            show_note(f"{lesson.outline.name}: {notice}", "caution")
+    def counts(self) -> tuple[Count, Count, Count]:
+        return self.exercises, self.questions, self.practice
 
 
 def course_progress(course: Path) -> list[LessonProgress]:
@@ -58,6 +43,12 @@ def course_progress(course: Path) -> list[LessonProgress]:
     installed = lessons_folder()
     names = sorted({*lesson_names(course), *lesson_names(installed)})
     return [lesson_progress(course / name, installed / name) for name in names]
+
+
+def upcoming(lessons: list[LessonProgress]) -> LessonProgress | None:
+    """The lesson that was last worked on, or the first after it that has something left to do."""
+    latest = max(range(len(lessons)), key=lambda index: lessons[index].changed, default=0)
+    return next((lesson for lesson in lessons[latest:] + lessons if lesson.waiting), None)
 
 
 def lesson_progress(folder: Path, installed: Path) -> LessonProgress:
@@ -69,75 +60,55 @@ def lesson_progress(folder: Path, installed: Path) -> LessonProgress:
         notices.append(f"the notebook can't be read. `ddplab fresh {folder.name}` gets a new one.")
     elif lesson is None:
         notices.append("the notebook is missing. `ddplab start` adds it.")
-    if lesson is None or not lesson.tasks:
+    if lesson is None or not graded_tasks(lesson):
         lesson = outline(installed) or lesson or Outline(folder.name, folder.name)
 
     kept = progress_file.read(folder)
-    checked, tried = (kept.sections.get(section, {}) for section in ("exercises", "questions"))
-    exercises = [task for task in lesson.tasks if task not in lesson.questions]
-    passed = [task for task in exercises if _field(checked, task, "passed") is True]
-    answered = [task for task in lesson.questions if _field(checked, task, "answered") is True]
+    tried = kept.sections.get("questions", {})
+    graded = graded_tasks(lesson)
     try:
-        practice = _practice_ids(folder)
+        practice = _practice(folder, lesson)
     except (ValueError, OSError) as error:
         practice = []
         notices.append(str(error))
-    solved = [name for name in practice if _field(tried, name, "solved") is True]
+    solved = [task for task in practice if _field(tried, task, "solved") is True]
 
-    waiting = [
-        f"{'question' if task in lesson.questions else 'exercise'} `{task}`"
-        for task in lesson.tasks
-        if task not in (*passed, *answered)
-    ] + [
-        f"practice question `{name}`"
-        for name in practice
-        if name not in solved and not _field(tried, name, "attempts")
-    ]
+    def count(kind: TaskKind) -> Count:
+        done = [is_done(task, kept) for task in graded if task.kind == kind]
+        return Count(sum(done), len(done))
+
+    waiting = [task for task in graded if not is_done(task, kept)]
+    waiting += [t for t in practice if t not in solved and not _field(tried, t, "attempts")]
     return LessonProgress(
         lesson,
-        Count(len(passed), len(exercises)),
-        Count(len(answered), len(lesson.questions)),
+        count("exercise"),
+        count("question"),
         Count(len(solved), len(practice)),
-        next(iter(waiting), None),
+        tuple(waiting),
+        os.path.getmtime(folder / progress_file.FILE_NAME) if kept.sections else 0,
         tuple(filter(None, [*notices, kept.notice])),
     )
 
 
-def _practice_ids(folder: Path) -> list[str]:
+def graded_tasks(lesson: Outline) -> list[Task]:
+    return [task for task in lesson.tasks if task.kind != "practice question"]
+
+
+def is_done(task: Task, kept: progress_file.StoredProgress) -> bool:
+    """Whether an exercise passed its latest check, or a graded question's answer was accepted."""
+    field = "passed" if task.kind == "exercise" else "answered"
+    return _field(kept.sections.get("exercises", {}), task, field) is True
+
+
+def _practice(folder: Path, lesson: Outline) -> list[Task]:
     if not (folder / "questions.toml").exists():
         return []
     from ddplab.quiz import question_ids
 
-    return list(question_ids(folder))
+    shown = {task.id: task for task in lesson.tasks if task.kind == "practice question"}
+    return [shown.get(id, Task("practice question", id)) for id in question_ids(folder)]
 
 
-def _field(entries: dict[str, Any], key: str, field: str) -> Any:
-    entry = entries.get(key)
+def _field(entries: dict[str, Any], task: Task, field: str) -> Any:
+    entry = entries.get(task.id)
     return entry.get(field) if isinstance(entry, dict) else None
-
-
-def _upcoming(lessons: list[LessonProgress]) -> LessonProgress | None:
-    return next((lesson for lesson in lessons if lesson.next), None)
-
-
-_FINISHED = "Every exercise has passed, and every question has an answer."
-
-
-def _text(lessons: list[LessonProgress]) -> str:
-    rows = [_HEADINGS, *((lesson.outline.name, *lesson.counts) for lesson in lessons)]
-    at = _upcoming(lessons)
-    last_line = f"Next: {at.next} in {at.outline.notebook}" if at else _FINISHED
-    return f"{text_table(rows)}\n\n{last_line}"
-
-
-def _html(lessons: list[LessonProgress], course: str) -> str:
-    def link(lesson: Outline) -> str:
-        return f'<a href="{quote(f"{course}/{lesson.notebook}")}">{escape(lesson.title)}</a>'
-
-    rows = [[f"<b>{heading}</b>" for heading in _HEADINGS]]
-    rows += [[link(lesson.outline), *lesson.counts] for lesson in lessons]
-    at = _upcoming(lessons)
-    if at is None:
-        return card("pass", f"<b>{_FINISHED}</b>{table(rows, 'font-size:14px')}")
-    headline = f"<b>Next:</b> {prose(str(at.next))} in {link(at.outline)}"
-    return card("info", headline + table(rows, "font-size:14px"))

@@ -24,7 +24,7 @@ _BUTTON = (
     "display:inline-block;padding:1px 12px;cursor:pointer;border-radius:5px;"
     "border:1px solid rgba(56,139,253,0.7);background:rgba(56,139,253,0.1)"
 )
-_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or two dollar signs would make a formula
+NO_MATH = "tex2jax_ignore mathjax_ignore"  # or two dollar signs would make a formula
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f]")
 
 
@@ -48,10 +48,10 @@ def card(tone: Tone, body: str) -> str:
         raise ValueError(f"tone must be one of {', '.join(get_args(Tone))}, not {tone!r}.")
     colour, mark, name = _TONES[tone]
     return (
-        f'<div class="ddplab-{tone} {_NO_MATH}" style="display:flex;padding:6px 10px;'
+        f'<div class="ddplab-{tone} {NO_MATH}" style="display:flex;padding:6px 10px;'
         f'line-height:1.5;border-left:4px solid rgb({colour});background:rgba({colour},0.1)">'
         f'<b title="{name}" style="min-width:22px">{mark}</b>'
-        f'<div style="min-width:0;overflow:auto">{body}</div></div>'
+        f'<div style="flex:1;min-width:0;overflow:auto">{body}</div></div>'
     )
 
 
@@ -61,6 +61,21 @@ def folded(label: str, body: str, is_open: bool = False) -> str:
         f'<details style="margin:6px 0"{" open" * is_open}>'
         f'<summary style="{_BUTTON}">{escape(label)}</summary>{body}</details>'
     )
+
+
+def code_block(code: str) -> str:
+    """Python code, which JupyterLab colours to suit its theme."""
+    from pygments import highlight
+    from pygments.formatters.html import HtmlFormatter
+    from pygments.lexers.python import PythonLexer
+
+    style = "margin:6px 0;padding:6px 10px;white-space:pre;overflow:auto;background:none"
+    return highlight(code, PythonLexer(), HtmlFormatter(prestyles=style))
+
+
+def link(target: str, text: str) -> str:
+    """A link to a file, by a relative URL that is already quoted."""
+    return f'<a href="{html.escape(target)}">{prose(text)}</a>'
 
 
 def table(rows: Iterable[Sequence[str]], style: str = "") -> str:
@@ -83,6 +98,6 @@ def lanes(texts: Sequence[str], label: str = "rank {}") -> str:
         for row, (rank, text) in enumerate(shown)
     )
     return (
-        f'<div class="ddplab-ranks {_NO_MATH}" style="{MONO};line-height:1.5;'
+        f'<div class="ddplab-ranks {NO_MATH}" style="{MONO};line-height:1.5;'
         f'border-left:4px solid rgba(128,128,128,0.4)">{bands}</div>'
     )

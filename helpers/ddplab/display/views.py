@@ -10,7 +10,7 @@ from ddplab.display.markup import MONO, Tone, card, escape, lanes, prose, table,
 from ddplab.display.text import labelled
 
 if TYPE_CHECKING:
-    from ddplab.analysis.diagnosis import Problem
+    from ddplab.analysis.diagnosis import Evidence, Problem
 
 
 def show_output(lines_by_rank: Sequence[Sequence[str]]) -> None:
@@ -31,15 +31,23 @@ def show_diagnosis(diagnosis: "Problem", tone: Tone = "fail") -> None:
 
 
 def problem_html(diagnosis: "Problem", tone: Tone = "fail") -> str:
-    rows = [evidence.cells() for evidence in diagnosis.evidence]
-    used = [any(column) for column in zip(*rows, strict=True)]
-    cells = [
-        # Only the last column, which holds the code, gives way when space is short.
-        [*map(unbroken, first), escape(last)]
-        for *first, last in (itertools.compress(row, used) for row in rows)
-    ]
-    evidence = table(cells, MONO) if rows else ""
-    return card(tone, _headed(diagnosis.cause) + evidence + _paragraphs(diagnosis.advice))
+    evidence = evidence_html(diagnosis.evidence)
+    return card(tone, _headed(diagnosis.cause) + evidence + paragraphs(diagnosis.advice))
+
+
+def evidence_html(evidence: Sequence["Evidence"]) -> str:
+    """A row for each piece of evidence. Where it is too wide, its line of code moves down."""
+    width = max((len(row.doing) for row in evidence if row.site), default=0)
+    rows = []
+    for ranks, doing, site, code in (row.cells() for row in evidence):
+        place = f'<span style="opacity:0.75">{escape(site)}</span>  ' * bool(site)
+        line = place + (f"<b>{escape(code)}</b>" if site else escape(code))
+        parts = (escape(doing.ljust(width) + "  "), line)
+        pieces = "".join(
+            f'<div style="display:inline-block">{part}</div>' for part in parts if part
+        )
+        rows.append([unbroken(ranks), pieces])
+    return table(rows, MONO) if rows else ""
 
 
 def show_note(text: str, tone: Tone = "info") -> None:
@@ -47,25 +55,27 @@ def show_note(text: str, tone: Tone = "info") -> None:
     show(text, note_html(text, tone))
 
 
-def note_html(text: str, tone: Tone = "info") -> str:
+def note_html(text: str, tone: Tone = "info", below: str = "") -> str:
     """A note as a card. Its first line is the headline, and indented lines keep their columns."""
     if "\n" in text:
-        return card(tone, _headed(text))
+        return card(tone, _headed(text) + below)
     subject, colon, rest = text.partition(": ")
-    return card(tone, f"<b>{prose(subject)}:</b> {prose(rest)}" if colon else prose(text))
+    line = f"<b>{prose(subject)}:</b> {prose(rest)}" if colon else prose(text)
+    return card(tone, line + below)
 
 
 def _headed(text: str) -> str:
     headline, _, rest = text.partition("\n")
-    return f"<b>{prose(headline)}</b>{_paragraphs(rest)}"
+    return f"<b>{prose(headline)}</b>{paragraphs(rest)}"
 
 
-def _paragraphs(text: str) -> str:
+def paragraphs(text: str) -> str:
+    """A paragraph for each line, while indented lines keep their columns."""
     parts = []
     for indented, lines in itertools.groupby(text.splitlines(), lambda line: line[:1] == " "):
         if indented:
             block = escape(textwrap.dedent("\n".join(lines)))
             parts.append(f'<div style="margin:4px 0;{MONO}">{block}</div>')
         else:
-            parts += [f"<div>{prose(line)}</div>" for line in lines if line]
+            parts += [f'<div style="margin-top:2px">{prose(line)}</div>' for line in lines if line]
     return "".join(parts)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ddplab.display import show_diagnosis, show_note, show_output
+from ddplab.display import brief_interrupts, show_diagnosis, show_note, show_output
 from ddplab.launcher import arguments, debugging, placement, serialization
 from ddplab.launcher.execution import execute
 from ddplab.launcher.output import Output
@@ -11,6 +11,7 @@ from ddplab.launcher.run import LaunchError, Run
 from ddplab.launcher.spec import LaunchSpec
 
 
+@brief_interrupts()
 def launch(
     fn: Callable[..., Any],
     *args: Any,

@@ -8,6 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ddplab.analysis.diagnosis import Diagnosis
+from ddplab.display.errors import without_frames
+from ddplab.display.views import problem_html
 from ddplab.launcher import serialization
 from ddplab.launcher.forked import ForkedProcesses
 from ddplab.launcher.live_status import LiveStatus
@@ -49,6 +52,8 @@ def execute(
             if show:
                 show(output)
 
+    if supervisor.interrupted.is_set() and not spec.is_script:
+        raise _interrupt(diagnosis)
     known = supervisor.analyzer.history.ranks
     run = Run(
         results=[
@@ -74,3 +79,12 @@ def execute(
         }
         raise LaunchError(diagnosis, run, tracebacks)
     return run
+
+
+def _interrupt(diagnosis: Diagnosis | None) -> KeyboardInterrupt:
+    """The interrupt that was held back, with the line that each rank had reached."""
+    interrupt = KeyboardInterrupt()
+    if diagnosis:
+        interrupt.add_note(str(diagnosis))
+        without_frames(interrupt, str(diagnosis), lambda: problem_html(diagnosis, "caution"))
+    return interrupt

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ddplab.analysis.diagnosis import Diagnosis, Kind
 from ddplab.analysis.findings.finding import Finding
-from ddplab.display import error_lines, show_diagnosis, show_results
+from ddplab.display import show_diagnosis, show_error, show_results
+from ddplab.display.views import problem_html
 from ddplab.trace.events import Call, GpuRequest, Rank
 from ddplab.trace.observations import Span
 
@@ -76,7 +77,7 @@ class LaunchError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of our frames, which would bury the diagnosis.
-        return error_lines(f"LaunchError: {self}")
+        return show_error(f"LaunchError: {self}", lambda: problem_html(self.diagnosis))
 
 
 @contextmanager

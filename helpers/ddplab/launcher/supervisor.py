@@ -59,7 +59,7 @@ class Supervisor:
         self._decoders = [Decoder() for _ in range(spec.world_size)]
         self._chunks: queue.Queue[tuple[Rank, bytes]] = queue.Queue(_CHUNKS_QUEUED)
         self._listening = True
-        self._interrupted = threading.Event()
+        self.interrupted = threading.Event()
         self._readers: list[threading.Thread] = []
         self._long_after = math.inf
 
@@ -82,11 +82,13 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _interrupts_noted(self) -> Iterator[None]:
-        """For a script, turn Ctrl-C into a request for a diagnosis of where the ranks are."""
-        if not self._spec.is_script:
+        """Turn Ctrl-C into a request for a diagnosis of where the ranks are."""
+        is_main = threading.current_thread() is threading.main_thread()
+        is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if not (self._spec.is_script or (is_main and is_usual)):
             yield
             return
-        previous = signal.signal(signal.SIGINT, lambda *_: self._interrupted.set())
+        previous = signal.signal(signal.SIGINT, lambda *_: self.interrupted.set())
         try:
             yield
         finally:
@@ -137,7 +139,7 @@ class Supervisor:
             if not started and all(known.pid for known in ranks):
                 limit, since, started = timeout, now, True
                 self._long_after = now + _SHORT_LAUNCH_SECONDS
-            if self._interrupted.is_set():
+            if self.interrupted.is_set():
                 self._take_events(leisurely=True)
                 return self._give_up(None)
             if cause := self.analyzer.diagnosis():

@@ -1,16 +1,16 @@
 """A run's timeline: a lane for each rank, with its computation above its communication."""
 
-from typing import Protocol
+import base64
+import io
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ddplab.analysis.diagnosis import Diagnosis
+from ddplab.display import watched_shell
+from ddplab.display.timeline import RecordedRun, fault_of, time_range, timeline_html
 from ddplab.plots.style import ALERT, BAND, DARK, INK, styled, tint
-from ddplab.trace.events import Call
-from ddplab.trace.observations import Span
 
 # They differ in lightness, hatching or row too, so that colour alone carries no meaning.
 _LOOKS = {
@@ -23,20 +23,30 @@ _LOOKS = {
 _COMPUTE_ROW, _COMMUNICATION_ROW = (-0.36, 0.34), (0.04, 0.3)
 
 
-class RecordedRun(Protocol):
-    """What a timeline needs of a `Run`."""
+class Timeline(Figure):
+    """A figure that JupyterLab shows as a timeline to zoom and explore, until it is edited."""
 
-    @property
-    def trace(self) -> list[list[Call]]: ...
-    @property
-    def spans(self) -> list[list[Span]]: ...
-    @property
-    def diagnosis(self) -> Diagnosis | None: ...
+    def explore(self, run: RecordedRun, start: float | None, end: float | None) -> None:
+        self._explored = (run, start, end), self._contents()
+
+    def _contents(self) -> list[object]:
+        parts = [(len(a.get_children()), a.get_xlim(), a.get_title()) for a in self.axes]
+        return [len(self.get_children()), self.get_suptitle(), *parts]
+
+    def _repr_html_(self) -> str | None:
+        arguments, contents = self._explored
+        if not watched_shell() or contents != self._contents():
+            return None
+        self.savefig(png := io.BytesIO(), format="png")
+        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        return timeline_html(*arguments, fallback=f'<img alt="The timeline" src="{source}">')
 
 
 @styled
 def draw_timeline(run: RecordedRun, start: float | None = None, end: float | None = None) -> Figure:
-    figure, axes = plt.subplots(figsize=(8, 1.5 + 0.6 * len(run.trace)))
+    figure = plt.figure(figsize=(8, 1.5 + 0.6 * len(run.trace)), FigureClass=Timeline)
+    assert isinstance(figure, Timeline)
+    axes = figure.subplots()
     plt.close(figure)  # or a notebook would show it twice
     draw_lanes(axes, run)
     axes.set_xlim(start, end)
@@ -47,19 +57,14 @@ def draw_timeline(run: RecordedRun, start: float | None = None, end: float | Non
         title = headline[:100] + " ..." * (len(headline) > 100)
         figure.suptitle(title, size=10, color=ALERT, parse_math=False)
     figure.legend(handles=legend, loc="outside lower center", ncols=5)
+    figure.explore(run, start, end)
     return figure
 
 
 def draw_lanes(axes: Axes, run: RecordedRun) -> None:
     """Draw one run into `axes`, so that several can share a figure."""
-    times = [time for spans in run.spans for span in spans for time in span[1:] if time]
-    times += [
-        time for calls in run.trace for call in calls for time in (call.start, call.end) if time
-    ]
-    fault = run.diagnosis
-    zero = min(times, default=0)
-    last = max(1000 * (max(times, default=0) - zero), 0.1)
-    right = last * (1.45 if fault else 1.01)
+    zero, last = time_range(run)
+    right = last * (1.45 if run.diagnosis else 1.01)
 
     def bar(begin: float, finish: float | None) -> tuple[float, float]:
         left = 1000 * (begin - zero)
@@ -75,8 +80,7 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
             top, height = _COMMUNICATION_ROW if name == "communication" else _COMPUTE_ROW
             style = {"fc": colour, "hatch": hatch, "ec": "white", "lw": 0, "label": name}
             axes.broken_barh(bars[name], (rank + top, height), **style)  # type: ignore[arg-type]
-        if fault:
-            _mark_fault(axes, rank, fault, calls, zero, last, right)
+        _mark_fault(axes, run, rank, zero, last, right)
 
     axes.set(xlim=(0, right), ylim=(len(run.trace) - 0.5, -0.5))
     axes.set_yticks(range(len(run.trace)), [f"rank {rank}" for rank in range(len(run.trace))])
@@ -86,29 +90,20 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
 
 
 def _mark_fault(
-    axes: Axes,
-    rank: int,
-    fault: Diagnosis,
-    calls: list[Call],
-    zero: float,
-    last: float,
-    right: float,
+    axes: Axes, run: RecordedRun, rank: int, zero: float, last: float, right: float
 ) -> None:
-    """Say at the end of a lane what the diagnosis says of that rank."""
-    row = next((row for row in fault.evidence if rank in row.ranks), None)
-    if row is None:
+    """Say at the end of a lane what the diagnosis says of that rank, if anything."""
+    doing, held = fault_of(run, rank)
+    if not doing:
         return
     top, height = rank + _COMMUNICATION_ROW[0], _COMMUNICATION_ROW[1]
-    named = {call.index for call in row.calls if call.rank == rank}
-    held = next((call for call in calls if call.index in named and call.end is None), None)
     if held:
         left = 1000 * (held.start - zero)
         axes.broken_barh(
             [(left, right - left)], (top, height), fc=tint(ALERT), ec=ALERT, hatch="\\\\"
         )
-    doing = f"raised {fault.raised[rank].type}" if rank in fault.raised else row.doing
     plate = {"fc": tint(ALERT, 0.12), "ec": ALERT, "boxstyle": "round,pad=0.25"}
-    text = "\N{MULTIPLICATION X} " + doing + (f"\n{row.site}" if row.site else "")
+    text = "\N{MULTIPLICATION X} " + doing
     axes.text(
         last + (right - last) / 12,
         rank,

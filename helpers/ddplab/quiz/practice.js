@@ -1,7 +1,7 @@
 // The practice widget's input and layout. All HTML in the model was escaped by markup.py.
 
 const DRAG_PIXELS = 5;
-const SILENCE_MS = 8000;
+const SILENCE_MS = 1500;
 const RUN_AGAIN = "Run this cell again to go on. Your progress is saved.";
 
 /** An element. `html` and `text` set its content, `onclick` and the like add listeners. */
@@ -79,10 +79,7 @@ function blanksInput(question, code, ui) {
         if (!event.detail) options[ui.chosen[slot] ?? 0].focus(); // pressed by a key
       },
       onkeydown: (event) => {
-        if (event.ctrlKey || event.metaKey || event.altKey) return;
-        const option = question.options.findIndex((o) => o.letter === event.key.toUpperCase());
-        if (option >= 0) fill(slot, option);
-        else if (["Backspace", "Delete"].includes(event.key)) fill(slot, null);
+        if (["Backspace", "Delete"].includes(event.key)) fill(slot, null);
       },
     });
     place.replaceWith(blank);
@@ -122,6 +119,14 @@ function blanksInput(question, code, ui) {
       make("p", "help", { text: `${help} Runs on ${question.cluster}.` }),
     ),
     reset: () => (active = 0),
+    /** Letters fill the blanks in turn, and then Enter runs the code. */
+    type(option) {
+      const slot = active;
+      fill(slot, option);
+      if (!ui.chosen.includes(null)) active = (slot + 1) % blanks.length;
+      (ui.chosen.includes(null) ? blanks[active] : ui.submit).focus();
+      ui.draw();
+    },
     draw() {
       blanks.forEach((blank, slot) => {
         const option = question.options[ui.chosen[slot]];
@@ -156,8 +161,18 @@ function choiceInput(question, ui) {
     );
   });
   return {
-    element: make("div", "choices", { role: "radiogroup", "aria-label": "Options" }, ...rows),
+    element: make(
+      "div",
+      "",
+      {},
+      make("div", "choices", { role: "radiogroup", "aria-label": "Options" }, ...rows),
+      make("p", "help", { text: "Click an option, or type its letter." }),
+    ),
     reset() {},
+    type(option) {
+      rows[option].firstChild.click();
+      rows[option].firstChild.focus();
+    },
     draw() {
       rows.forEach((row, index) => {
         row.firstChild.checked = ui.chosen[0] === index;
@@ -166,6 +181,33 @@ function choiceInput(question, ui) {
       });
     },
   };
+}
+
+/**
+ * Send an option's letter to the question, where a notebook would take it for a command. That holds
+ * while the question or its cell has the focus, and from running the cell until the reader moves on.
+ * Returns a function that stops it.
+ */
+function catchLetters(root, options, type) {
+  const stop = new AbortController();
+  const listen = (name, listener) => window.addEventListener(name, listener, { capture: true, signal: stop.signal });
+  let fresh = true;
+  const moveOn = () => (fresh = false);
+  listen("pointerdown", moveOn);
+  listen("keydown", (event) => {
+    if (event.key === "Shift") return;
+    const { target, key, ctrlKey, metaKey, altKey } = event;
+    const cell = root.closest(".jp-Cell");
+    // Shift+Enter has selected the next cell by the time that the question appears.
+    const meant = root.contains(target) || target === cell || (fresh && target === cell?.nextElementSibling);
+    const option = options.findIndex(({ letter }) => letter === key?.toUpperCase());
+    moveOn();
+    if (!meant || option < 0 || ctrlKey || metaKey || altKey || !root.checkVisibility()) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+    type(option);
+  });
+  return () => stop.abort();
 }
 
 function disclosure(title, html) {
@@ -177,14 +219,15 @@ function render({ model, el }) {
   const slots = question.blanks || 1;
   let progress, silence;
   let waiting = false;
+  let lost = false;
   let trouble = "";
 
   const send = (message) => {
     if (waiting || progress.busy) return;
     [waiting, trouble] = [true, ""];
     silence = setTimeout(() => {
-      waiting = false;
-      trouble = `The kernel hasn't answered. It may be busy. If it was restarted: ${RUN_AGAIN}`;
+      if (lost) return kernelLost();
+      trouble = "The kernel is busy. Your answer is waiting, and runs as soon as the running cell is done.";
       ui.draw();
     }, SILENCE_MS);
     model.send(message);
@@ -208,7 +251,7 @@ function render({ model, el }) {
     draw() {
       const busy = waiting || progress.busy;
       input.draw();
-      ui.submit.textContent = busy ? "Running…" : question.blanks ? "Run it" : "Check";
+      ui.submit.textContent = busy ? (trouble ? "Waiting…" : "Running…") : question.blanks ? "Run it" : "Check";
       ui.submit.setAttribute("aria-disabled", busy);
       root.dataset.busy = busy;
       notice.textContent = trouble || progress.notice;
@@ -224,15 +267,17 @@ function render({ model, el }) {
   const announcer = make("span", "announcer", { role: "status" });
   const result = make("div", "result", { "aria-live": "polite" });
   const solution = make("div", "solution");
-  const startOver = () => {
-    ui.chosen.fill(null);
-    input.reset();
-    send({ action: "start over" });
-  };
+  const again = make("button", "again", {
+    type: "button",
+    onclick: () => {
+      input.reset();
+      send({ action: progress.undo ? "undo" : "start over" });
+    },
+  });
   const root = make(
     "section",
     "",
-    { class: "ddp-q", "aria-label": `Practice question ${question.id}, ${question.difficulty}` },
+    { class: "ddp-q", tabindex: -1, "aria-label": `Practice question ${question.id}, ${question.difficulty}` },
     make("style", "", { text: `.${question.copy} { display: none }` }),
     make(
       "header",
@@ -248,14 +293,7 @@ function render({ model, el }) {
     make("div", "prompt", { html: question.prompt }),
     ...(question.code ? [code] : []),
     input.element,
-    make(
-      "div",
-      "actions",
-      {},
-      ui.submit,
-      remark,
-      make("button", "again", { type: "button", text: "Start over", onclick: startOver }),
-    ),
+    make("div", "actions", {}, ui.submit, remark, again),
     result,
     solution,
     disclosure("Hint", question.hint),
@@ -272,12 +310,13 @@ function render({ model, el }) {
     const first = !progress;
     progress = model.get("progress");
     clearTimeout(silence);
-    [waiting, trouble] = [false, ""];
+    [waiting, lost, trouble] = [false, false, ""];
     if (first || !progress.busy) {
       ui.chosen = Array.from({ length: slots }, (_, slot) => progress.answer[slot] ?? null);
       const left = question.attempts - progress.used;
       pips.textContent = progress.solved ? SIGNS.right : "●".repeat(left) + "○".repeat(progress.used);
       status.textContent = progress.status;
+      again.textContent = progress.undo ? "Undo start over" : "Start over";
       root.dataset.solved = progress.solved;
       const mark = progress.verdict ? markOf(progress.marks.every(Boolean)) : "";
       result.dataset.mark = mark;
@@ -302,7 +341,7 @@ function render({ model, el }) {
   };
   const kernelLost = () => {
     clearTimeout(silence);
-    [waiting, trouble] = [false, `The kernel was restarted. ${RUN_AGAIN}`];
+    [waiting, lost, trouble] = [false, true, `The kernel was restarted. ${RUN_AGAIN}`];
     progress = { ...progress, busy: false };
     ui.draw();
   };
@@ -310,7 +349,8 @@ function render({ model, el }) {
   model.on("comm_live_update", kernelLost);
   update();
   el.append(root);
-  return () => clearTimeout(silence);
+  const releaseLetters = catchLetters(root, question.options, input.type);
+  return () => (clearTimeout(silence), releaseLetters());
 }
 
 export default { render };

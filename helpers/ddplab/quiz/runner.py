@@ -2,7 +2,7 @@
 
 import linecache
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ddplab.display import labelled
@@ -35,8 +35,9 @@ class ExperimentResult:
         return "\n".join(part for part in (self.output, self.error) if part)
 
 
-def run(experiment: Experiment) -> ExperimentResult:
-    error = ""
+def run(experiment: Experiment, advise: bool = False) -> ExperimentResult:
+    """A diagnosis keeps its advice only with `advise`, since that often names the right option."""
+    error = shown = ""
     try:
         ran = launch(
             _on_rank,
@@ -49,9 +50,10 @@ def run(experiment: Experiment) -> ExperimentResult:
         )
     except LaunchError as failure:
         ran, error = failure.run, str(failure)
+        shown = error if advise else str(replace(failure.diagnosis, advice=""))
     succeeded = experiment.raises in error if experiment.raises else not error and all(ran.results)
     output = "\n".join(labelled([text.splitlines() for text in ran.output]))
-    return ExperimentResult(succeeded, output, error)
+    return ExperimentResult(succeeded, output, shown)
 
 
 def _on_rank(experiment: Experiment) -> bool:

@@ -18,6 +18,7 @@ class QuizSession:
     def __init__(self, question: Question, folder: Path) -> None:
         self.question = question
         self.notice: str | None = None
+        self.forgotten: AttemptHistory | None = None  # by starting over, until the next answer
         self._folder = folder
         self.state = self._read()
 
@@ -28,11 +29,23 @@ class QuizSession:
         # Read again: the same question may be open in another cell or another kernel.
         state = self._read().after(answer, self.question.is_right(answer), outcome)
         if state.finished and not state.demos:
-            state = replace(state, demos=tuple(map(runner.run, self.question.demos)))
+            demos = (runner.run(demo, advise=True) for demo in self.question.demos)
+            state = replace(state, demos=tuple(demos))
         self._write(state)
+        self.forgotten = None
 
     def start_over(self) -> None:
+        if (state := self._read()) != AttemptHistory():
+            self.forgotten = state
         self._write(AttemptHistory())
+
+    def undo_start_over(self) -> None:
+        if self.forgotten:
+            self._write(self.forgotten)
+            self.forgotten = None
+
+    def reload(self) -> None:
+        self.state = self._read()
 
     def dismiss_notice(self) -> None:
         self.notice = None

@@ -1,17 +1,21 @@
 """A question without JavaScript: as HTML that needs no style sheet, and as plain text.
 
-Masters store both and nbval compares them, so they depend on the question alone.
+Masters store both and nbval compares them, so there they depend on the question alone.
 """
 
 from html import escape
 from textwrap import indent
 
+from ddplab.display.markup import NO_MATH, Tone, card, folded
 from ddplab.quiz import feedback
+from ddplab.quiz.attempts import AttemptHistory
 from ddplab.quiz.markup import phrase, prose
 from ddplab.quiz.model import ATTEMPTS, BLANK, LETTERS, Question
+from ddplab.quiz.results import feedback_html, solution_html
 from ddplab.quiz.session import QuizSession
 
 _BOX = "border: 1px solid #8888; border-radius: 6px; padding: 12px 16px; max-width: 52em"
+_RUN_AGAIN = "This is the question as you left it. Run its cell to answer here."
 _SPACED = '<p style="margin-top: 1em; line-height: 1.7">'
 
 
@@ -23,25 +27,56 @@ def example_call(question: Question) -> str:
     return f'practice("{question.id}"' + ', "?"' * len(question.slots) + ")"
 
 
-def question_html(question: Question) -> str:
+def question_html(question: Question, state: AttemptHistory | None = None) -> str:
+    """With a `state`, it shows the student's answer and what became of it."""
     options = [
         f"<b>{letter}.</b> "
         + (f"<code>{escape(option.text)}</code>" if question.blanks else phrase(option.text))
         for letter, option in zip(LETTERS, question.options, strict=False)
     ]
     mistakes = "".join(f"<li>{phrase(mistake)}</li>" for mistake in question.mistakes)
+    heading = f"<b>{_heading(question)}</b>"
+    if state:
+        status = f'<b class="ddp-q-saved-status">{status_line(state)}</b>'
+        heading = f"<b>Practice</b> · {question.difficulty} · not graded · {status}"
     lines = [
-        f'<div class="ddp-q-static tex2jax_ignore mathjax_ignore" style="{_BOX}">',
-        f"<p><b>{_heading(question)}</b></p>",
+        f'<div class="ddp-q-static {NO_MATH}" style="{_BOX}">',
+        f"<p>{heading}</p>",
         prose(question.prompt),
-        f"<pre><code>{escape(_numbered(question))}</code></pre>" if question.code else "",
+        f"<pre><code>{_code_html(question, state)}</code></pre>" if question.code else "",
         _SPACED + "<br>\n".join(options) + "</p>",
+        f'<div class="ddp-q-saved-result">{_result_html(question, state)}</div>' if state else "",
         f"<details><summary>Hint</summary>{prose(question.hint)}</details>",
         f"<details><summary>Common mistakes</summary><ul>{mistakes}</ul></details>",
-        f"{_SPACED}{phrase(_how_to_answer(question))}</p>",
+        f"{_SPACED}{_RUN_AGAIN if state else phrase(_how_to_answer(question))}</p>",
         "</div>",
     ]
     return "\n".join(filter(None, lines))
+
+
+def status_line(state: AttemptHistory) -> str:
+    return "✓ " * state.solved + feedback.status(state)
+
+
+def _code_html(question: Question, state: AttemptHistory | None) -> str:
+    if state is None or not question.blanks:
+        return escape(_numbered(question))
+    texts = (question.options[index].text for index in state.answer or ())
+    blank = '<b class="ddp-q-saved-blank" style="border-bottom: 2px solid #888">{}</b>'
+    return BLANK.sub(lambda _: blank.format(escape(next(texts, "______"))), escape(question.code))
+
+
+def _result_html(question: Question, state: AttemptHistory) -> str:
+    if state.answer is None:
+        return ""
+    chosen = "" if question.blanks else f"You chose {LETTERS[state.answer[0]]}. "
+    parts = {
+        "What happened": feedback_html(question, state),
+        "Worked solution": solution_html(question, state),
+    }
+    folds = "".join(folded(label, html) for label, html in parts.items() if html)
+    tone: Tone = "pass" if question.is_right(state.answer) else "fail"
+    return card(tone, f"<b>{chosen}{feedback.verdict(question, state)}</b>{folds}")
 
 
 def question_text(question: Question) -> str:

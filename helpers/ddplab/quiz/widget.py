@@ -1,6 +1,7 @@
 """The question in JupyterLab. Python decides and writes the HTML; practice.js handles the input."""
 
 import contextvars
+import json
 import threading
 from html import escape
 from pathlib import Path
@@ -8,14 +9,18 @@ from typing import Any
 
 import anywidget
 import traitlets
-from IPython.display import display
+from IPython.display import display, update_display
 
+from ddplab.course import progress_file
 from ddplab.quiz import feedback, static
+from ddplab.quiz.attempts import AttemptHistory, to_json
 from ddplab.quiz.markup import highlighted, phrase, prose
 from ddplab.quiz.model import ATTEMPTS, LETTERS, Question
+from ddplab.quiz.results import feedback_html, solution_html
 from ddplab.quiz.session import QuizSession
 
 _HERE = Path(__file__).parent
+_SAVED_SCRIPT = (_HERE / "saved.js").read_text(encoding="utf-8")
 _VIEW = "application/vnd.jupyter.widget-view+json"
 # A saved notebook outlives its kernel. JupyterLab then puts "model not found" in the widget's
 # place and marks that output with this class; the static copy above it says all that is needed.
@@ -24,16 +29,37 @@ _HIDE_DEAD_WIDGET = (
     ":has(> .jupyter-widgets) { display: none }</style>"
 )
 
+_latest: dict[str, threading.Thread] = {}  # by question: the thread that has its latest answer
+
 
 def show(session: QuizSession) -> None:
-    """Display the static question, and the widget, which hides it for as long as it lives."""
+    """Display a static copy, and the widget, which hides the copy for as long as it lives."""
+    if answering := _latest.get(session.question.id):
+        answering.join()
+        session.reload()
     widget = PracticeWidget(session)
-    copy = static.bundle(session.question)
-    copy["text/html"] = (
-        f'<div class="ddp-q-copy-{widget.model_id}">{_HIDE_DEAD_WIDGET}{copy["text/html"]}</div>'
-    )
+    display(_saved_copy(session, widget.copy), raw=True, display_id=widget.copy)
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    display(copy, {_VIEW: view, "text/plain": ""}, raw=True)
+    display({_VIEW: view, "text/plain": ""}, raw=True)
+
+
+def _saved_copy(session: QuizSession, name: str) -> dict[str, str]:
+    """What a reopened notebook shows: the question, and how far the student has got with it."""
+    question, state = session.question, session.state
+    statuses = [
+        [static.status_line(AttemptHistory(solved, used)) for used in range(ATTEMPTS + 1)]
+        for solved in (False, True)
+    ]
+    shown = [state.solved, state.attempts, to_json(state, question)["answer"] or []]
+    data = escape(json.dumps({"shown": shown, "statuses": statuses}))
+    html = (
+        f'<div class="{name}">{_HIDE_DEAD_WIDGET}'
+        f'<ddplab-saved data-id="{question.id}" data-state="{data}">'
+        f'<a hidden href="{progress_file.FILE_NAME}"></a>{static.question_html(question, state)}'
+        f"</ddplab-saved><script>{_SAVED_SCRIPT}</script></div>"
+    )
+    text = f"{static.question_text(question)}\n\n{static.feedback_text(session)}"
+    return {"text/html": html, "text/plain": text}
 
 
 class PracticeWidget(anywidget.AnyWidget):
@@ -46,32 +72,38 @@ class PracticeWidget(anywidget.AnyWidget):
 
     def __init__(self, session: QuizSession) -> None:
         super().__init__(progress=_progress(session))
-        self.question = _question(session.question) | {"copy": f"ddp-q-copy-{self.model_id}"}
+        self.copy = f"ddp-q-copy-{self.model_id}"  # the static copy's class and display id
+        self.question = _question(session.question) | {"copy": self.copy}
         self._session = session
-        self._working = threading.Lock()
         self.on_msg(self._receive)
 
     def _receive(self, _: object, message: Any, buffers: object) -> None:
-        if not self._working.acquire(blocking=False):
-            return
         self.progress = self.progress | {"busy": True}
         # In a thread, so that cells can run meanwhile. With this click's context, or else the
         # launch would take the latest cell for its own and show its progress there.
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(self._act, message), daemon=True).start()
+        question = self._session.question.id
+        arguments = (self._act, message, _latest.get(question))
+        _latest[question] = threading.Thread(target=context.run, args=arguments, daemon=True)
+        _latest[question].start()
 
-    def _act(self, message: Any) -> None:
+    def _act(self, message: Any, earlier: threading.Thread | None) -> None:
         session = self._session
+        if earlier:  # answers that were given while a cell ran arrive together
+            earlier.join()
+            self.progress = self.progress | {"busy": True}
         try:
             session.dismiss_notice()
             if message == {"action": "start over"}:
                 session.start_over()
+            elif message == {"action": "undo"}:
+                session.undo_start_over()
             else:
                 session.submit(tuple(message["answer"]))
         except Exception as error:  # nobody would see a thread's traceback
             session.notice = f"That couldn't be run, and no attempt was used. {error}"
         finally:
-            self._working.release()
+            update_display(_saved_copy(session, self.copy), raw=True, display_id=self.copy)
             self.progress = _progress(session)
 
 
@@ -97,13 +129,6 @@ def _question(question: Question) -> dict[str, Any]:
 
 def _progress(session: QuizSession) -> dict[str, Any]:
     question, state = session.question, session.state
-    slots = feedback.slot_feedback(question, state)
-    reasons = [_why(slot) for slot in slots if slot.why]  # the marks say the rest
-    solution = [
-        f'<p class="ddp-q-key">{"<br>".join(map(phrase, feedback.right_answer(question)))}</p>',
-        prose(question.solution),
-        *map(_run, feedback.demonstrations(question, state)),
-    ]
     return {
         "busy": False,
         "notice": session.notice or "",
@@ -111,26 +136,9 @@ def _progress(session: QuizSession) -> dict[str, Any]:
         "solved": state.solved,
         "used": state.attempts,
         "answer": list(state.answer or []),
-        "marks": [slot.right for slot in slots],
+        "marks": [slot.right for slot in feedback.slot_feedback(question, state)],
+        "undo": session.forgotten is not None,
         "verdict": feedback.verdict(question, state),
-        "feedback": "".join([*map(_run, feedback.evidence(question, state)), *reasons]),
-        "solution": "".join(solution) if state.finished else "",
+        "feedback": feedback_html(question, state),
+        "solution": solution_html(question, state),
     }
-
-
-def _why(slot: feedback.SlotFeedback) -> str:
-    return f'<div class="ddp-q-why">{prose(f"**{slot.heading}** {slot.why}")}</div>'
-
-
-def _run(shown: feedback.ShownRun) -> str:
-    blocks = {
-        "source": highlighted(shown.code),
-        "output": escape(shown.output),
-        "error": escape(shown.error),
-    }
-    body = "".join(
-        f'<pre class="ddp-q-{kind}">{html}</pre>' for kind, html in blocks.items() if html
-    )
-    return (
-        f'<figure class="ddp-q-run"><figcaption>{phrase(shown.title)}</figcaption>{body}</figure>'
-    )

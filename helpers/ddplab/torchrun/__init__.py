@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ddplab.display import error_lines, labelled, show_note, show_output
+from ddplab.display import brief_interrupts, labelled, show_error, show_note, show_output
 from ddplab.launcher import placement
 from ddplab.launcher.arguments import choose_start_method
 from ddplab.launcher.output import Output
@@ -60,13 +60,14 @@ class TorchrunError(RuntimeError):
         self.job = job
 
     def _render_traceback_(self) -> list[str]:
-        return error_lines(f"TorchrunError: {self}")
+        return show_error(f"TorchrunError: {self}")
 
 
 class TorchrunTimeout(TorchrunError):
     """The job ran out of time."""
 
 
+@brief_interrupts()
 def torchrun(
     script: str | os.PathLike[str],
     *args: object,

@@ -169,6 +169,8 @@ def _only_displays(cell: _Cell, harmless: set[str]) -> bool:
         match node:
             case ast.Call(func=ast.Name(id=function)) if function in harmless:
                 pass
+            case ast.ImportFrom(names=names) if len(_harmless_imports(node)) == len(names):
+                pass
             case ast.Call() | ast.Import() | ast.ImportFrom() | ast.ClassDef() | ast.AugAssign():
                 return False
             case ast.Attribute(ctx=context) | ast.Subscript(ctx=context):

@@ -56,7 +56,7 @@ def show_points(notebook: NotebookNode) -> None:
 
 
 def _points_in(master: Path) -> dict[str, float]:
-    graded = (marks for _, _, marks in cells(master.read_bytes()) or () if _is_graded(marks))
+    graded = (cell.marks for cell in cells(master.read_bytes()) or () if _is_graded(cell.marks))
     return {marks["grade_id"]: marks["points"] for marks in graded}
 
 
