@@ -24,6 +24,9 @@ def test_a_chart_and_a_diagram_have_the_style_and_the_settings_stay(monkeypatch,
 
     assert [figure.axes[0].title.get_fontsize() for figure in figures] == [11, 11]
     assert not figures[0].axes[0].spines["top"].get_visible()
+    later = plt.figure()
+    plt.close(later)
+    assert later.get_frameon()
 
 
 def test_a_students_own_plot_still_appears_after_ours(kernel):

@@ -1,1 +1,1 @@
-"""The course's pictures, one module for each. All are drawn from the results of real runs."""
+"""The course's pictures, one module for each. Most are drawn from the results of real runs."""

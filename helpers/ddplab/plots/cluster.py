@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 
 from ddplab.analysis.words import counted
 from ddplab.launcher.run import Run
-from ddplab.plots.style import ALERT, FAINT, INK, PAPER, arrow, box, canvas, rank_colour, styled
+from ddplab.plots.style import ALERT, BAND, FAINT, PAPER, arrow, box, canvas, rank_colour, styled
 
 _COLUMN, _GAP = 1.3, 0.3
 
@@ -21,8 +21,8 @@ def draw_cluster(run: Run) -> None:
 
     for node in range(run.nodes):
         left = _GAP / 2 + node * (node_width + _GAP)
-        box(axes, left, 0.05, node_width, height - 0.1, fill=PAPER)
-        axes.text(left + 0.15, 0.3, f"node {node}", size=10, weight="bold", color=INK)
+        box(axes, left, 0.05, node_width, height - 0.1, fill=BAND)
+        axes.text(left + 0.15, 0.3, f"node {node}", size=10, weight="bold")
         users = [0] * gpus
         for local_rank in range(per_node):
             rank = node * per_node + local_rank
@@ -37,5 +37,5 @@ def draw_cluster(run: Run) -> None:
             state = {0: "idle", 1: "1 rank"}.get(count, f"{count} ranks!")
             colour = ALERT if count > 1 else FAINT
             x = left + 0.15 + gpu * _COLUMN
-            box(axes, x, 1.7, 1.2, 0.6, f"cuda:{gpu}\n{state}", colour, None if count else "white")
+            box(axes, x, 1.7, 1.2, 0.6, f"cuda:{gpu}\n{state}", colour, None if count else PAPER)
     plt.show()

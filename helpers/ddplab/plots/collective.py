@@ -8,7 +8,7 @@ import torch
 from matplotlib.axes import Axes
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import FAINT, INK, arrow, box, canvas, rank_colour, styled
+from ddplab.plots.style import arrow, box, canvas, rank_colour, styled
 from ddplab.trace.events import Call
 
 _CELL, _ROW, _LABEL, _CROSSING = 0.48, 0.55, 0.75, 1.4
@@ -33,17 +33,17 @@ def draw_collective(run: Run) -> None:
     cells = max(sum(map(len, pieces)) for pieces in after)
     width = right + max(cells * _CELL + 0.3, max(map(_width, after)) + 0.02)
     axes = canvas(width, 0.4 + run.world_size * _ROW, title)
-    axes.text(_LABEL, 0.25, "before", size=10, color=FAINT)
-    axes.text(right, 0.25, "after", size=10, color=FAINT)
+    axes.text(_LABEL, 0.25, "before", size=10)
+    axes.text(right, 0.25, "after", size=10)
 
     ranks = range(run.world_size)
     tops = [0.4 + rank * _ROW for rank in ranks]
     for rank, top in enumerate(tops):
-        axes.text(0.08, top + 0.2, f"rank {rank}", va="center", size=10, color=INK)
+        axes.text(0.08, top + 0.2, f"rank {rank}", va="center", size=10)
         _draw_row(axes, _LABEL, top, before[rank], repeat(rank))
         _draw_row(axes, right, top, after[rank], _origins(call, rank))
         if not after[rank]:
-            axes.text(right, top + 0.2, "nothing", va="center", size=10, color=FAINT)
+            axes.text(right, top + 0.2, "nothing", va="center", size=10)
 
     sources = [call.peer or 0] if call.op in ("broadcast", "scatter") else ranks
     targets = [call.peer or 0] if call.op in ("gather", "reduce") else ranks

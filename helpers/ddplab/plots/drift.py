@@ -13,7 +13,7 @@ def draw_drift(gaps: Mapping[str, Sequence[float]]) -> None:
     """A panel for each titled run: the largest gap between replicas, after 0, 1, 2, ... steps."""
     _, panels = plt.subplots(
         ncols=len(gaps),
-        figsize=(3.1 * len(gaps), 2.8),
+        figsize=(2.7 * len(gaps), 2.8),
         sharey=True,
         squeeze=False,
     )

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 from matplotlib.ticker import MaxNLocator
 
-from ddplab.plots.style import INK, rank_colour, styled
+from ddplab.plots.style import ACCENT, INK, rank_colour, styled
 
 
 @styled
 def draw_losses(alone: Sequence[float], by_rank: Sequence[Sequence[float]]) -> None:
     """Each rank's own losses on the left, and their mean on the right, both against `alone`."""
     steps = range(1, len(alone) + 1)
-    figure, (own, joint) = plt.subplots(1, 2, figsize=(9.5, 3.5), sharey=True)
+    figure, (own, joint) = plt.subplots(1, 2, figsize=(8, 3.4), sharey=True)
     for axes in (own, joint):
-        axes.plot(steps, alone, color=INK, lw=1.8, label="one process", zorder=3)
+        axes.plot(steps, alone, color=INK, lw=2.6, label="one process", zorder=3)
     for rank, losses in enumerate(by_rank):
         own.plot(steps, losses, color=rank_colour(rank), lw=1, label=f"rank {rank}")
     mean = [sum(losses) / len(losses) for losses in zip(*by_rank, strict=True)]
-    joint.plot(steps, mean, "o", mfc="none", mec=INK, label=f"mean of {len(by_rank)} ranks")
+    label = f"mean of {len(by_rank)} ranks"
+    joint.plot(steps, mean, "o", mfc="none", mec=ACCENT, mew=1.5, label=label, zorder=4)
 
     for axes, title in ((own, "What each rank sees"), (joint, "The mean over the ranks")):
         axes.set_title(title)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import matplotlib.pyplot as plt
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import INK, styled
+from ddplab.plots.style import DARK, PAPER, styled
 from ddplab.plots.timeline import draw_lanes
 
 
@@ -31,7 +31,7 @@ def last_step(run: Run) -> Run:
 def draw_last_steps(runs: Mapping[str, Run]) -> None:
     """A panel for each run, under its name. A triangle marks where each call starts."""
     height = 0.9 + sum(0.55 + 0.45 * run.world_size for run in runs.values())
-    figure, panels = plt.subplots(len(runs), squeeze=False, figsize=(9.5, height))
+    figure, panels = plt.subplots(len(runs), squeeze=False, figsize=(8, height))
     for axes, (name, whole) in zip(panels.flat, runs.items(), strict=True):
         run = last_step(whole)
         draw_lanes(axes, run)
@@ -39,7 +39,8 @@ def draw_last_steps(runs: Mapping[str, Run]) -> None:
         zero = min(begun + [call.start for calls in run.trace for call in calls])
         starts = [1000 * (call.start - zero) for calls in run.trace for call in calls]
         lanes = [rank + 0.22 for rank, calls in enumerate(run.trace) for _ in calls]
-        axes.plot(starts, lanes, "^", color=INK, ms=4, label="a call starts")
+        # Dark to stand out on the bars, and outlined to stand out on a dark page.
+        axes.plot(starts, lanes, "^", mfc=DARK, mec=PAPER, mew=0.6, ms=6, label="a call starts")
         axes.set_title(name, loc="left", fontsize=10)
 
     right = max(axes.get_xlim()[1] for axes in panels.flat)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import matplotlib.pyplot as plt
 
-from ddplab.plots.style import ALERT, FAINT, INK, styled
+from ddplab.plots.style import ALERT, FAINT, styled
 
 
 @styled
@@ -16,7 +16,7 @@ def draw_padding_error(scores: Mapping[int, Mapping[int, tuple[int, int]]]) -> N
     _, panels = plt.subplots(
         1,
         len(scores),
-        figsize=(4.7 * len(scores), 3.5),
+        figsize=(4 * len(scores), 3.5),
         sharey=True,
         squeeze=False,
     )
@@ -25,7 +25,7 @@ def draw_padding_error(scores: Mapping[int, Mapping[int, tuple[int, int]]]) -> N
         errors = [value - accuracy[1] for value in accuracy.values()]
         bars = axes.bar(list(accuracy), errors, color=ALERT, width=0.6)
         labels = [f"{error:+.2f}" if error else "exact" for error in errors]
-        axes.bar_label(bars, labels, padding=2, fontsize=9, color=INK)
+        axes.bar_label(bars, labels, padding=2, fontsize=9)
         axes.axhline(0, color=FAINT, lw=1)
         ticks = [f"{ranks}\n({reads - size})" for ranks, (_, reads) in by_world_size.items()]
         axes.set_xticks(list(accuracy), ticks)

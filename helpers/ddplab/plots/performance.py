@@ -56,7 +56,7 @@ def draw_forecast(
     bandwidths: Sequence[float], predicted: Mapping[str, Sequence[float]], own: float
 ) -> None:
     """Each design's predicted seconds, and its gain on the first. `own` bandwidth is marked."""
-    figure, (times, gains) = plt.subplots(1, 2, figsize=(9.5, 3.8))
+    figure, (times, gains) = plt.subplots(1, 2, figsize=(8, 4.4))
     baseline_name, baseline = next(iter(predicted.items()))
     for (name, seconds), (colour, _, line) in zip(predicted.items(), _LOOKS, strict=False):
         times.plot(bandwidths, _ms(seconds), line, color=colour, label=name)
@@ -68,8 +68,9 @@ def draw_forecast(
     _logarithmic_y(times)
     _finish(times, "Time of a step", "bandwidth", "milliseconds")
     _finish(gains, f"Speed-up over {baseline_name}", "bandwidth", "times as fast")
-    times.legend()
-    figure.suptitle("A prediction, not a measurement", fontsize=12, color=INK)
+    # Below the panel, since "your link" can fall anywhere inside it.
+    times.legend(loc="upper left", bbox_to_anchor=(0, -0.27), ncols=2, borderaxespad=0)
+    figure.suptitle("A prediction, not a measurement")
     plt.show()
 
 
@@ -79,7 +80,7 @@ def _ms(seconds: Sequence[float]) -> list[float]:
 
 def _logarithmic_x(axes: Axes, unit: str) -> None:
     axes.set_xscale("log")
-    axes.xaxis.set_major_formatter(EngFormatter(unit))
+    axes.xaxis.set_major_formatter(EngFormatter(unit, sep="\n"))  # on one line they collide
 
 
 def _logarithmic_y(axes: Axes) -> None:
@@ -92,7 +93,7 @@ def _logarithmic_y(axes: Axes) -> None:
 def _finish(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set_title(title)
     axes.set(xlabel=x, ylabel=y)
-    axes.tick_params(labelsize=8.5)
+    axes.tick_params(labelsize=9)
 
 
 def _legend_beside(axes: Axes) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib.pyplot as plt
 
 from ddplab.analysis.words import counted
-from ddplab.plots.style import FAINT, INK, PAPER, arrow, box, canvas, rank_colour, styled
+from ddplab.plots.style import BAND, FAINT, PAPER, arrow, box, canvas, rank_colour, styled
 
 _COLUMN, _GAP, _MARGIN = 1.45, 0.4, 0.15
 _RANK_WIDTH = _COLUMN - _MARGIN
@@ -27,20 +27,20 @@ def draw_placement(places: Sequence[Mapping[str, int]]) -> None:
     bottom = (_DISK_TOP + 0.4 if storage else _RANK_BOTTOM) + _MARGIN
     title = f"{len(places)} ranks under {counted(len(nodes), 'agent')}"
     axes = canvas(width, _SHARED_TOP + 0.5 if storage else bottom + 0.1, title)
-    box(axes, _GAP / 2, 0.05, width - _GAP, 0.4, "rendezvous store", fill="white")
+    box(axes, _GAP / 2, 0.05, width - _GAP, 0.4, "rendezvous store", fill=PAPER)
     if storage:
-        box(axes, _GAP / 2, _SHARED_TOP, width - _GAP, 0.4, "shared storage", fill="white")
+        box(axes, _GAP / 2, _SHARED_TOP, width - _GAP, 0.4, "shared storage", fill=PAPER)
 
     left = _GAP / 2
     for node, ranks, node_width in zip(nodes, members, widths, strict=True):
         middle = left + node_width / 2
-        box(axes, left, _NODE_TOP, node_width, bottom - _NODE_TOP, fill=PAPER)
-        axes.text(left + _MARGIN, _NODE_TOP + 0.25, f"node {node}", size=10, weight="bold", c=INK)
+        box(axes, left, _NODE_TOP, node_width, bottom - _NODE_TOP, fill=BAND)
+        axes.text(left + _MARGIN, _NODE_TOP + 0.25, f"node {node}", size=10, weight="bold")
         box(axes, middle - 0.75, _AGENT_TOP, 1.5, 0.4, "torchrun agent")
         arrow(axes, (middle, _AGENT_TOP), (middle, 0.45))
         if storage:  # the margins leave a lane for arrows that pass it by
             disk = f"node {node}'s own disk"
-            box(axes, left + 0.6, _DISK_TOP, node_width - 1.2, 0.4, disk, fill="white")
+            box(axes, left + 0.6, _DISK_TOP, node_width - 1.2, 0.4, disk, fill=PAPER)
         for rank in ranks:
             place, colour = places[rank], rank_colour(rank)
             x = left + _MARGIN + place["LOCAL_RANK"] * _COLUMN
@@ -50,10 +50,10 @@ def draw_placement(places: Sequence[Mapping[str, int]]) -> None:
             arrow(axes, (middle, _AGENT_TOP + 0.4), (centre, _RANK_TOP), FAINT)
             if place.get("downloads"):
                 arrow(axes, (centre, _RANK_BOTTOM), (centre, _DISK_TOP), colour)
-                axes.text(centre + 0.08, _DISK_TOP - 0.2, "downloads", size=9, c=INK)
+                axes.text(centre + 0.08, _DISK_TOP - 0.2, "downloads")
             if place.get("saves"):
                 lane = x + _RANK_WIDTH - 0.2 if centre > middle else x + 0.2
                 arrow(axes, (lane, _RANK_BOTTOM), (lane, _SHARED_TOP), colour)
-                axes.text(lane + 0.08, _SHARED_TOP - 0.14, "saves", size=9, c=INK)
+                axes.text(lane + 0.08, _SHARED_TOP - 0.14, "saves")
         left += node_width + _GAP
     plt.show()

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.lines import Line2D
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import FAINT, rank_colour, styled
+from ddplab.plots.style import INK, rank_colour, styled
 
 
 @styled
@@ -18,7 +18,7 @@ def draw_replicas(runs: Mapping[str, Run]) -> None:
     """
     figure, panels = plt.subplots(
         ncols=len(runs),
-        figsize=(3.3 * len(runs), 3.7),
+        figsize=(2.8 * len(runs), 3.5),
         sharex=True,
         sharey=True,
         squeeze=False,
@@ -31,7 +31,7 @@ def draw_replicas(runs: Mapping[str, Run]) -> None:
             weight = run.world_size - rank
             axes.plot(slopes[:2], intercepts[:2], ":", color=colour)
             axes.plot(slopes[1:], intercepts[1:], color=colour, lw=2.2 * weight - 0.8)
-            axes.plot(*path[0], "o", color=colour, mfc="white", ms=3 + 3 * weight, zorder=3)
+            axes.plot(*path[0], "o", color=colour, mfc="none", mew=1.5, ms=3 + 3 * weight, zorder=3)
             axes.plot(*path[-1], "s", color=colour, ms=2 + 3.5 * weight, zorder=3)
         axes.set_title(title)
         axes.set_xlabel("slope")
@@ -41,9 +41,9 @@ def draw_replicas(runs: Mapping[str, Run]) -> None:
     ranks = range(max(run.world_size for run in runs.values()))
     legend = [
         *(Line2D([], [], color=rank_colour(rank), lw=3, label=f"rank {rank}") for rank in ranks),
-        Line2D([], [], color=FAINT, ls="", marker="o", mfc="white", label="as built"),
-        Line2D([], [], color=FAINT, ls=":", label="moved by wrapping"),
-        Line2D([], [], color=FAINT, ls="", marker="s", label="after training"),
+        Line2D([], [], color=INK, ls="", marker="o", mfc="none", label="as built"),
+        Line2D([], [], color=INK, ls=":", label="moved by wrapping"),
+        Line2D([], [], color=INK, ls="", marker="s", label="after training"),
     ]
     figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), fontsize=10)
     plt.show()

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ddplab.plots.style import ALERT, FAINT, INK, styled, tint
+from ddplab.plots.style import ACCENT, ALERT, INK, styled, tint
 
 Log = Sequence[Mapping[str, float]]
 
@@ -23,14 +23,15 @@ def draw_report(alone: Log, job: Log = (), starts: Sequence[tuple[int, int]] = (
     heights = [2.7, 0.7 + 0.4 * len(starts)][: len(rows)]
     _, panels = plt.subplot_mosaic(
         rows,  # type: ignore[arg-type]
-        figsize=(9.5, sum(heights)),
+        figsize=(8, sum(heights)),
         height_ratios=heights,
     )
     for name, title in _PANELS.items():
         axes = panels[name]
         axes.plot(*_curve(alone, name), color=INK, lw=1.6, label="one process")
         if job:
-            axes.plot(*_curve(job, name), "o", ms=8, mfc="none", mec=INK, label="your job")
+            rings = {"ms": 8, "mfc": "none", "mec": ACCENT, "mew": 1.5}
+            axes.plot(*_curve(job, name), "o", label="your job", **rings)
         axes.set_title(title)
         axes.set_xlabel("epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -49,14 +50,14 @@ def _curve(log: Log, name: str) -> tuple[list[float], list[float]]:
 def _draw_starts(axes: Axes, starts: Sequence[tuple[int, int]], epochs: int) -> None:
     total = starts[-1][1]
     for row, (first, last) in enumerate(starts):
-        axes.barh(row, last - first, 0.6, first, color=tint(FAINT), edgecolor=FAINT)
+        axes.barh(row, last - first, 0.6, first, color=tint(ACCENT, 0.6), edgecolor=ACCENT)
         if row + 1 < len(starts):
             again = starts[row + 1][0]
-            axes.barh(row, last - again, 0.6, again, color=tint(ALERT, 0.5), edgecolor=ALERT)
+            axes.barh(row, last - again, 0.6, again, color=tint(ALERT), ec=ALERT, hatch="//")
             words = f"  killed after step {last}; steps lost: {last - again}"
-            axes.text(last, row, words, va="center", size=9, color=ALERT)
+            axes.text(last, row, words, va="center", size=10, color=ALERT)
         if row:
-            axes.text(first, row, f"resumed after step {first}  ", ha="right", va="center", size=9)
+            axes.text(first, row, f"resumed after step {first}  ", ha="right", va="center", size=10)
     axes.set_yticks(range(len(starts)), [f"start {row + 1}" for row in range(len(starts))])
     axes.set_xticks([total * epoch // epochs for epoch in range(epochs + 1)])
     axes.set(xlim=(0, total), ylim=(len(starts) - 0.5, -0.5))

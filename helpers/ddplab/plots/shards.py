@@ -5,7 +5,7 @@ from collections import Counter
 import matplotlib.pyplot as plt
 
 from ddplab.launcher.run import Run
-from ddplab.plots.style import ALERT, FAINT, INK, PAPER, box, canvas, rank_colour, styled
+from ddplab.plots.style import ALERT, BAND, INK, box, canvas, rank_colour, styled
 
 _CELL, _ROW, _LABEL, _HEADING, _FOOT = 0.44, 0.34, 1.0, 0.35, 0.4
 
@@ -24,23 +24,23 @@ def draw_shards(run: Run, size: int, setting: str = "") -> None:
 
     for number, heading in enumerate(headings):
         top = number * panel + _HEADING
-        axes.text(0.08, top - 0.12, heading, size=10, weight="bold", color=INK)
+        axes.text(0.08, top - 0.12, heading, size=10, weight="bold")
         shards = [Counter(map(int, result[heading])) for result in run.results]
         for rank, shard in enumerate(shards):
             y = top + rank * _ROW
-            axes.text(0.08, y + 0.16, f"rank {rank}", va="center", size=10, color=INK)
+            axes.text(0.08, y + 0.16, f"rank {rank}", va="center", size=10)
             for sample in range(size):
                 place = _LABEL + sample * _CELL, y, _CELL - 0.05, _ROW - 0.05
                 if shard[sample]:
                     box(axes, *place, str(sample), rank_colour(rank))
                 else:
-                    box(axes, *place, colour=PAPER, fill=PAPER)
+                    box(axes, *place, colour="none", fill=BAND)
 
         y = top + run.world_size * _ROW + 0.12
-        axes.text(0.08, y, "times read", va="center", size=10, color=FAINT)
+        axes.text(0.08, y, "times read", va="center", size=10)
         for sample in range(size):
             times = sum(shard[sample] for shard in shards)
-            colour, weight = (FAINT, "normal") if times == 1 else (ALERT, "bold")
+            colour, weight = (INK, "normal") if times == 1 else (ALERT, "bold")
             x = _LABEL + sample * _CELL + (_CELL - 0.05) / 2
             axes.text(x, y, str(times), ha="center", va="center", color=colour, weight=weight)
     plt.show()

@@ -17,10 +17,11 @@ from matplotlib.patches import FancyBboxPatch
 # For text and lines on the page itself: both have a contrast of 4.3 to 1 on white and on #111.
 INK = "#797979"
 ALERT = "#e03c34"
+ACCENT = "#9460e0"  # no rank's colour, for what belongs to all the ranks together
 FAINT = "#909090"  # for guide lines and edges, and too pale for text
 BAND = "#79797918"  # translucent, so INK reads on it as on the page
 PAPER = "#e9e9e9"  # an opaque fill, like a tint
-DARK = "#222222"  # only for text on an opaque fill
+DARK = "#222222"  # only on an opaque fill
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 _RANK_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999933")
