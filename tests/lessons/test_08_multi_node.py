@@ -18,6 +18,7 @@ from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 from ddpgrade import CheckFailed, check
 from ddplab import LaunchError, launch
 from tests.cluster import reference
+from tests.kernels import kernel_in
 from tests.masters.lessons import LESSONS, answers_module, leaked, master
 
 pytestmark = pytest.mark.lessons
@@ -61,6 +62,36 @@ def test_the_check_runs_the_script_under_two_agents_of_two_ranks():
 def test_a_right_answer_passes_at_other_sizes(exercise, answer, capsys):
     check(exercise, answer, seed=3, world_sizes=(1, 6))
     assert "passed on 1 and 6 ranks" in capsys.readouterr().out
+
+
+FETCH_WITH_A_HELPER = """
+from os import getenv
+
+FIRST = "0"
+
+def leads_its_node():
+    return getenv("LOCAL_RANK") == FIRST
+
+def fetch_once(path, download):
+    if leads_its_node() and not path.exists():
+        download(path)
+    dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_the_finales_script_takes_a_students_own_helper_along(tmp_path):
+    def cell_with(text):
+        cells = master("08_multi_node").cells
+        return next(c.source for c in cells if c.cell_type == "code" and text in c.source)
+
+    names = ["find_identity", "one_machine_main", "make_model", "cluster_main"]
+    above = [cell_with("import shutil"), *(cell_with(f"def {name}(") for name in names)]
+    with kernel_in(tmp_path) as kernel:
+        for source in [*above, FETCH_WITH_A_HELPER]:
+            assert kernel.run(source).error == ""
+        finale = kernel.run(cell_with("def run_and_report("))
+    assert "same weights as one process: True" in finale.text, finale.error
 
 
 def test_the_files_to_take_away_hold_no_lessons_solution():

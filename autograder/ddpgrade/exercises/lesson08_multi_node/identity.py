@@ -14,7 +14,7 @@ from ddpgrade.kit.words import brief, briefly
     hints=[
         "Take one host. Which other hosts get their ranks before it, and how many do they take?",
         "A host's first rank is the total of the counts of the hosts whose names come before its "
-        "own. Strings can be compared with <.",
+        "own. Strings can be compared with `<`.",
         "Add up the counts of all names that are less than `host`. From that number, make a "
         "range as long as this host's own count, and turn it into a list.",
     ],
@@ -107,9 +107,9 @@ def _starts(node: int, local: int, nodes: int, per_node: int, job: int) -> Itera
         "There are three answers: torchrun's numbers, Slurm's, and those of a process that is "
         "alone. For each, which variable tells you that it applies?",
         "Under `srun torchrun` both sets are there, so the order of your tests matters. And a "
-        "batch script has SLURM_PROCID too: look in the table for what only srun sets.",
-        'If "RANK" is in env, read torchrun\'s three. Otherwise, if "SLURM_STEP_ID" is, read '
-        "Slurm's three. Otherwise the process is alone. Convert with int.",
+        "batch script has `SLURM_PROCID` too: look in the table for what only `srun` sets.",
+        'If `"RANK"` is in `env`, read torchrun\'s three. Otherwise, if `"SLURM_STEP_ID"` is, '
+        "read Slurm's three. Otherwise the process is alone. Convert with `int`.",
     ],
 )
 def find_identity(trial: Trial) -> None:
@@ -216,9 +216,9 @@ def _mixed_case(trial: Trial, host: str) -> tuple[list[GpuChoice], list[int]]:
         "First give this rank's GPU a name that means the same to every rank of the job. What "
         "does that name have to include?",
         "The host and the physical number. Split `visible` at the commas and look up `index`; "
-        'mind that "2" is not 2. Then every rank needs every rank\'s name.',
-        "Collect the (host, number) pairs with dist.all_gather_object, and return the positions "
-        "of those that occur more than once in the list.",
+        'mind that `"2"` is not `2`. Then every rank needs the name of every other rank\'s GPU.',
+        "Collect the `(host, number)` pairs with `dist.all_gather_object`, and return the "
+        "positions of those that occur more than once in the list.",
     ],
 )
 def shared_gpus(trial: Trial) -> None:

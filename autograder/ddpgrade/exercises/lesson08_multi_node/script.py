@@ -94,11 +94,11 @@ def _loads_too_soon(disks: Disks, error: LaunchError) -> Wrong | None:
 @exercise(
     world_sizes=(3, 4),
     hints=[
-        "Go through one_machine_main line by line, and ask of each number and each `if`: is this "
+        "Go through `one_machine_main` line by line, and ask of each number and each `if`: is this "
         "about the job, or about the node? On one machine you can't tell.",
         "Five things need mending: where the ranks meet, who downloads, how the data is shared "
         "out, the size of a rank's batch, and who saves.",
-        "Leave MASTER_ADDR alone. Use your fetch_once. The sampler's defaults are the global "
+        "Leave `MASTER_ADDR` alone. Use your `fetch_once`. The sampler's defaults are the global "
         "rank and the world size, and the world size also divides the batch. Global rank 0 saves.",
     ],
 )

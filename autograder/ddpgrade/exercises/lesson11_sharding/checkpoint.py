@@ -109,13 +109,14 @@ def _error_in(method: str) -> Explainer:
 @exercise(
     id="ShardedCheckpoint",
     hints=[
-        "dcp.load fills in the dict that it is given, and only the entries that are in it. So "
-        "load must first build the same dict as save did, from the new model and optimizer.",
-        "get_state_dict(model, optimizer) gives you two of its three entries. Tensors are filled "
-        "in place; anything else, like the step or the learning rate, is replaced in the dict.",
-        'Every rank builds {"model": ..., "optimizer": ..., "step": ...} and passes it to '
-        "dcp.save or dcp.load with checkpoint_id=folder. After loading, hand the first two "
-        "entries to set_state_dict, and return the third.",
+        "`dcp.load` fills in the dict that it is given, and only the entries that are in it. So "
+        "`load` must first build the same dict as `save` did, from the new model and optimizer.",
+        "`get_state_dict(model, optimizer)` gives you two of that dict's three entries. Tensors "
+        "are filled in place; anything else, like the step or the learning rate, is replaced in "
+        "the dict.",
+        'Every rank builds `{"model": ..., "optimizer": ..., "step": ...}` and passes it to '
+        "`dcp.save` or `dcp.load` with `checkpoint_id=self.folder`. After loading, hand the "
+        "first two entries to `set_state_dict`, and return the third.",
     ],
     timeout=30,
 )

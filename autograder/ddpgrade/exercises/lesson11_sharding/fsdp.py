@@ -119,12 +119,12 @@ def _shard_and_train(answer: Answer, model: Stack, words: Tensor) -> Sharded:
 
 @exercise(
     hints=[
-        "Each call of fully_shard makes one unit, which is whole while it runs. Which modules "
+        "Each call of `fully_shard` makes one unit, which is whole while it runs. Which modules "
         "should be units? Which parameters are left over then?",
         "A call takes the parameters that no earlier call has taken, so work from the inside out. "
         "A parameter that two modules share must be in one unit.",
-        "Call fully_shard(block, mesh=mesh) for each block, and then once on the whole model, "
-        "which takes embed, norm and head together. Return the model.",
+        "Call `fully_shard(block, mesh=mesh)` for each block, and then once on the whole model, "
+        "which takes `embed`, `norm` and `head` together. Return the model.",
     ],
     timeout=30,
 )

@@ -38,10 +38,10 @@ def _slice(answer: Answer, given: Tensor) -> Sliced:
     hints=[
         "The collective needs an input of exactly world size times the length of its output. "
         "What is the output's length, and how much is the input short of that?",
-        "The length is math.ceil(len(flat) / world_size). F.pad(flat, (0, k)) gives a copy with "
-        "k zeros at the end.",
-        "Pad, make the output with flat.new_empty(length), call "
-        "dist.reduce_scatter_single(output, padded), and divide by the world size.",
+        "The length is `math.ceil(len(flat) / world_size)`. `F.pad(flat, (0, k))` gives a copy "
+        "with `k` zeros at the end.",
+        "Pad, make the output with `flat.new_empty(length)`, call "
+        "`dist.reduce_scatter_single(output, padded)`, and divide by the world size.",
     ],
 )
 def mean_slice(trial: Trial) -> None:

@@ -39,8 +39,8 @@ _NO_PARAMETERS = Crash(
     hints=[
         "The number of parameters that a rank owns doesn't matter. What does?",
         "Keep a running total of elements for each rank. Which rank should get the next parameter?",
-        "Start from loads = [0] * world_size. For each size, the owner is "
-        "loads.index(min(loads)); note it, and add the size to its load.",
+        "Start from `loads = [0] * world_size`. For each size, the owner is "
+        "`loads.index(min(loads))`. Append it to your list, and add the size to its load.",
     ],
 )
 def assign_owners(trial: Trial) -> None:
@@ -113,11 +113,12 @@ def _judge_balance(sizes: list[int], owners: list[int], when_sorted: Any, ranks:
     hints=[
         "An optimizer keeps state only for the tensors that it is given. Which should this "
         "rank's inner optimizer get? And after it has stepped, which weights are out of date?",
-        "By whole parameter: keep list(params) and their owners, from assign_owners. Build "
-        "optimizer_class on this rank's own, and let it supply state_dict and load_state_dict.",
-        "In step(), step the inner optimizer. Then every rank goes through all the parameters and "
-        "calls dist.broadcast(p.detach(), src=owner). In zero_grad(), set .grad to None on all "
-        "the parameters, not just this rank's.",
+        "By whole parameter: keep `list(params)` and their owners, from `assign_owners`. Build "
+        "`optimizer_class` on the parameters that this rank owns, and let it supply `state_dict` "
+        "and `load_state_dict`.",
+        "In `step()`, step the inner optimizer. Then every rank goes through all the parameters "
+        "and calls `dist.broadcast(p.detach(), src=owner)`. In `zero_grad()`, set `.grad` to "
+        "`None` on all the parameters, not just this rank's.",
     ],
     timeout=30,
 )
