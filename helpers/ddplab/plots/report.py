@@ -30,8 +30,8 @@ def draw_report(alone: Log, job: Log = (), starts: Sequence[tuple[int, int]] = (
         axes = panels[name]
         axes.plot(*_curve(alone, name), color=INK, lw=1.6, label="one process")
         if job:
-            rings = {"ms": 8, "mfc": "none", "mec": ACCENT, "mew": 1.5}
-            axes.plot(*_curve(job, name), "o", label="your job", **rings)
+            epochs, values = _curve(job, name)
+            axes.plot(epochs, values, "o", ms=8, mfc="none", mec=ACCENT, mew=1.5, label="your job")
         axes.set_title(title)
         axes.set_xlabel("epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
