@@ -1,4 +1,4 @@
-"""What lesson 04 says about PyTorch without showing it, and its checks at the extreme sizes."""
+"""What lesson 04 says without showing it, the script that it builds, and its checks' extremes."""
 
 import copy
 import os
@@ -7,6 +7,7 @@ import sys
 import weakref
 from importlib.metadata import entry_points
 
+import nbformat
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,11 +16,13 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddpgrade import check
 from ddplab import LaunchError, launch
-from tests.masters.lessons import answers_module
+from tests.kernels import Kernel, kernel_in
+from tests.masters.lessons import REPOSITORY, answers_module, code_cells, grade_id
 
 pytestmark = pytest.mark.lessons
 
-answers = answers_module("04_training_step")
+LESSON = "04_training_step"
+answers = answers_module(LESSON)
 
 
 def gradient_and_one_process(layer, reduce, world_size=2):
@@ -143,3 +146,68 @@ def test_standalone_serves_a_store_that_is_bound_to_no_address(monkeypatch):
 def test_checks_work_from_one_rank_to_six(exercise, answer, capsys):
     check(exercise, answer, seed=12, world_sizes=(1, 5, 6))
     assert "passed on 1, 5 and 6 ranks" in capsys.readouterr().out
+
+
+# Between them, they use a student's own imports, constant, functions and class.
+OWN_ANSWERS = """\
+import operator
+from contextlib import ExitStack as Stack
+
+WIDE = torch.float64
+
+def mean_over_ranks(number):
+    total = torch.tensor(number, dtype=WIDE)
+    dist.all_reduce(total)
+    return operator.truediv(total.item(), dist.get_world_size())
+
+class Stepping:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+    def __enter__(self):
+        self.optimizer.zero_grad()
+    def __exit__(self, *error):
+        self.optimizer.step()
+
+def train_step(model, optimizer, criterion, inputs, targets):
+    with Stepping(optimizer):
+        loss = criterion(model(inputs), targets)
+        loss.backward()
+    return mean_over_ranks(loss.item())
+
+def average_metrics(metrics):
+    return {name: mean_over_ranks(metrics[name]) for name in sorted(metrics)}
+
+def accumulate_step(model, optimizer, criterion, micro_batches):
+    with Stepping(optimizer):
+        for number, (inputs, targets) in enumerate(micro_batches, start=1):
+            with model.no_sync() if number < len(micro_batches) else Stack():
+                (criterion(model(inputs), targets) / len(micro_batches)).backward()
+"""
+
+
+def run_cleanly(kernel: Kernel, source: str) -> str:
+    reply = kernel.run(source)
+    assert (reply.error, reply.stream("stderr")) == ("", "")
+    return reply.text
+
+
+@pytest.mark.slow
+def test_the_torchrun_cell_waits_for_the_answers_and_then_takes_all_that_they_use(tmp_path):
+    cells = code_cells(nbformat.read(REPOSITORY / "notebooks" / LESSON / f"{LESSON}.ipynb", 4))
+    starters = [cell.source for cell in cells if grade_id(cell) and "def " in cell.source]
+    *set_up, training, frame, under_torchrun = (
+        next(cell.source for cell in cells if words in cell.source)
+        for words in ("def make_model(", "def same_weights(", "def fit(", "MAIN = ", "torchrun(")
+    )
+    with kernel_in(tmp_path) as kernel:
+        for source in [*set_up, *starters, training, frame]:
+            run_cleanly(kernel, source)
+        assert "It is waiting for" in run_cleanly(kernel, under_torchrun)
+
+        for source in [OWN_ANSWERS, training]:
+            run_cleanly(kernel, source)
+        assert "in the notebook: True" in run_cleanly(kernel, under_torchrun)
+        script = run_cleanly(kernel, "print(script)")
+
+    assert [word for word in ("digits", "ddplab", "ddpgrade") if word in script] == []
+    assert script.index("import torch.distributed.nn") < script.index("init_process_group(")

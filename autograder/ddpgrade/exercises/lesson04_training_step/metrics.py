@@ -23,12 +23,12 @@ def _metrics(trial: Trial, names: list[str], rank: int) -> Metrics:
 
 @exercise(
     hints=[
-        "A collective knows nothing of names. What decides which of rank 1's values is added to "
-        "rank 0's first?",
+        "A collective sees values, and not their names. What decides which of rank 1's values is "
+        "added to rank 0's first value?",
         "All ranks need to go through the names in one order, and each can work that order out "
         "alone, from the names themselves.",
-        "Take sorted(metrics), put the values in a tensor in that order, all_reduce it, divide "
-        "by the world size, and zip the names with .tolist().",
+        "Take `sorted(metrics)`, put the values in a tensor in that order, `all_reduce` it, "
+        "divide by the world size, and zip the names with its `.tolist()`.",
     ],
 )
 def average_metrics(trial: Trial) -> None:

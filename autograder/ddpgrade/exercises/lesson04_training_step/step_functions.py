@@ -70,10 +70,10 @@ def _judge_losses(steps: list[tuple[list[Any], SoloStep]]) -> None:
     hints=[
         "Begin with the step that you would write for one process. Which part of it does DDP "
         "already share between the ranks, and which does it leave local?",
-        "The gradients are averaged for you; the loss is not. Don't scale the loss that you "
-        "call backward() on.",
-        "Zero the gradients, forward, backward, step. Then all_reduce a detached copy of the "
-        "loss, take its .item(), and divide by the world size.",
+        "The gradients are averaged for you; the loss is not. Don't scale the loss that you call "
+        "`backward()` on.",
+        "Zero the gradients, forward, backward, step. Then `all_reduce` a detached copy of the "
+        "loss, take its `.item()`, and divide by the world size.",
     ],
 )
 def train_step(trial: Trial) -> None:
@@ -84,11 +84,13 @@ def train_step(trial: Trial) -> None:
 @exercise(
     hints=[
         "There are two things to get right: the size of the gradient, and which backward pass "
-        "communicates. What do three backward passes on three means add up to?",
-        "They add up to three times the mean, so scale each loss. Every micro-batch but the last "
-        "needs its forward and its backward inside model.no_sync().",
-        "Loop over micro_batches[:-1] inside `with model.no_sync():`, then do micro_batches[-1] "
-        "outside it. Divide each loss by len(micro_batches). Zero once and step once.",
+        "communicates. If you call `backward()` on three micro-batches' mean losses, how does the "
+        "sum in `.grad` compare with the gradient of the mean over all three?",
+        "It is three times as large, so scale each loss. Every micro-batch but the last needs its "
+        "forward and its backward inside `model.no_sync()`.",
+        "Loop over `micro_batches[:-1]` inside `with model.no_sync():`, then do "
+        "`micro_batches[-1]` outside it. Divide each loss by `len(micro_batches)`. Zero once and "
+        "step once.",
     ],
 )
 def accumulate_step(trial: Trial) -> None:
@@ -133,11 +135,11 @@ def accumulate_step(trial: Trial) -> None:
 
 @exercise(
     hints=[
-        "At which moment of the step does .grad hold the gradient that one process would have?",
-        "From the end of backward() on, every rank holds the same averaged gradient. What does "
+        "At which moment of the step does `.grad` hold the gradient that one process would have?",
+        "From the end of `backward()` on, every rank holds the same averaged gradient. What does "
         "that tell you about the norm that each would compute?",
-        "Call nn.utils.clip_grad_norm_ once, on all the parameters, between backward() and "
-        "step(). It returns the norm that it found, as a tensor.",
+        "Call `nn.utils.clip_grad_norm_` once, on all the parameters, between `backward()` and "
+        "`step()`. It returns the norm that it found, as a tensor.",
     ],
 )
 def clipped_step(trial: Trial) -> None:
@@ -186,12 +188,12 @@ def clipped_step(trial: Trial) -> None:
 @exercise(
     hints=[
         "One process divides the sum of all tokens' losses by the number of all real tokens. "
-        "Which of the two must a rank know before it calls backward()?",
-        "The count: all_reduce (targets != -100).sum() first. Take your own loss with "
-        'reduction="sum", which is 0, not nan, on a rank that has only padding.',
-        "Your sum over the global count is your share of the loss, and the shares should be "
-        "added. DDP averages them, so call backward() on the share times the world size. To get "
-        "the loss to return, all_reduce the detached shares.",
+        "Which of the two must a rank know before it calls `backward()`?",
+        "The number of real tokens: all-reduce `(targets != -100).sum()` first. Take your own "
+        'loss with `reduction="sum"`, which is 0, not `nan`, on a rank that has only padding.',
+        "Your sum divided by the global count is your share of the loss, and the shares should be "
+        "added. DDP averages them, so call `backward()` on the share times the world size. To get "
+        "the loss to return, `all_reduce` the detached shares.",
     ],
 )
 def token_step(trial: Trial) -> None:
