@@ -132,12 +132,12 @@ def _expect_small_batches(case: Evaluation, ranks: list[RankEvaluation]) -> None
     hints=[
         "Two things make a score inexact: a sample that counts twice, and a mean of means. Which "
         "numbers can simply be added up, over batches and then over ranks?",
-        "Give the loader a sampler with no padding. Add up the losses, the hits and nothing that "
-        "is already divided. Make the collective after the loop, since ranks have different "
-        "numbers of batches, and perhaps none.",
-        "Note model.training and call model.eval(). Under torch.no_grad(), add each batch's "
-        'cross_entropy(..., reduction="sum") and its number of hits to a tensor of two zeros. '
-        "Then all_reduce it, restore the mode, and divide by len(dataset).",
+        "Give the loader a sampler with no padding. Add up summed losses and numbers of hits, "
+        "never means. Make the collective after the loop, since ranks have different numbers of "
+        "batches, and perhaps none.",
+        "Remember `model.training` and call `model.eval()`. Under `torch.no_grad()`, add each "
+        'batch\'s `cross_entropy(..., reduction="sum")` and its number of hits to a tensor of two '
+        "zeros. Then `all_reduce` it, restore the mode, and divide by `len(dataset)`.",
     ],
 )
 def exact_scores(trial: Trial) -> None:
@@ -227,13 +227,14 @@ def _near_misses(values: Tensor, world_size: int, batch_size: int) -> Iterator[N
 @exercise(
     hints=[
         "There are three jobs: compute this rank's outputs, get everyone's, and put each in its "
-        "place. What has to travel with an output, for its place to be known?",
-        "Its index. Take a shard of the indices, run the model on it in eval mode, and gather "
-        "both. With no padding a shard can be empty, and then there is no output to take a shape "
-        "from. With padding it can't, and a repeat only overwrites its original.",
-        "Take indices = list(DistributedSampler(dataset, shuffle=False)) as the loader's sampler, "
-        "and torch.cat the outputs. Gather the outputs and torch.tensor(indices). Make a tensor "
-        "with len(dataset) rows, and assign the gathered outputs at the gathered indices.",
+        "place. What must you gather along with an output, to know where it belongs?",
+        "Its sample's index. Take a shard of the indices, run the model on it in eval mode, and "
+        "gather both. With no padding a shard can be empty, and then there is no output to take a "
+        "shape from. With padding no shard is empty, and a repeat only overwrites its original.",
+        "Take `indices = list(DistributedSampler(dataset, shuffle=False))` as the loader's "
+        "sampler, and `torch.cat` the outputs. Gather the outputs and `torch.tensor(indices)`. "
+        "Make a tensor with `len(dataset)` rows, and assign the gathered outputs at the gathered "
+        "indices.",
     ],
 )
 def predict_in_order(trial: Trial) -> None:

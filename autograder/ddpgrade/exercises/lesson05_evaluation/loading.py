@@ -80,12 +80,12 @@ def _load(answer: Answer, state: State, width: int, on_gpu: bool) -> LoadedModel
 
 @exercise(
     hints=[
-        "Two sets of tensors each need a place: the file's, and the model's. Which call decides "
-        "for each?",
-        "torch.load puts the file's tensors where they were saved from, unless map_location "
-        "says otherwise. load_state_dict only copies values, and leaves the model where it is.",
-        "Load with map_location set to the CPU or to device, and pass the result to "
-        "load_state_dict. Then move the model to device, call eval(), and return it.",
+        "Two sets of tensors each end up on a device: the file's, and the model's. Which call "
+        "chooses the device for each?",
+        "`torch.load` puts the file's tensors where they were saved from, unless `map_location` "
+        "says otherwise. `load_state_dict` only copies values, and leaves the model where it is.",
+        "Load with `map_location` set to the CPU or to `device`, and pass the result to "
+        "`load_state_dict`. Then move the model to `device`, call `eval()`, and return it.",
     ],
 )
 def load_replica(trial: Trial) -> None:

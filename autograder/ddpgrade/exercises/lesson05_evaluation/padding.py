@@ -27,12 +27,12 @@ UNEQUAL_ROOM = Crash(
 
 @exercise(
     hints=[
-        "Padding is added at the end of the list, before it is dealt. Which places in that list "
-        "hold padding, if the dataset has n samples?",
+        "Padding is added at the end of the sampler's full list, before that is dealt out to the "
+        "ranks. Which places in that list hold padding, if the dataset has n samples?",
         "Every place from n on. A rank's first index comes from place `rank`, and each further "
         "one from `world_size` places later. An index's value tells you nothing.",
-        "Enumerate the sampler, and keep its k-th index if rank + k * world_size is below "
-        "len(sampler.dataset).",
+        "Enumerate the sampler, and keep its `k`-th index if `rank + k * world_size` is below "
+        "`len(sampler.dataset)`.",
     ],
 )
 def drop_padding(trial: Trial) -> None:
@@ -92,13 +92,13 @@ def _judge_indices(samplers: list[Any], results: list[list[Any]]) -> None:
 
 @exercise(
     hints=[
-        "all_gather needs tensors of one shape. What must a rank know about the others before it "
-        "can make such a tensor, and again before it can undo that?",
-        "Gather twice: first the lengths, which are one number each, and then the rows, padded "
-        "to the greatest length.",
-        "Make the padded tensor with rows.new_zeros(longest, *rows.shape[1:]), and copy the rows "
-        "into its start. After the second all_gather, cut each piece to its rank's length and "
-        "join them with torch.cat.",
+        "`all_gather` needs tensors of one shape. What must a rank know about the others' tensors "
+        "to pad its own to that shape, and later to remove the padding from theirs?",
+        "Gather twice: first the lengths, which are one number each, and then the rows, padded to "
+        "the greatest length.",
+        "Make the padded tensor with `rows.new_zeros(longest, *rows.shape[1:])`, and copy the "
+        "rows into its start. After the second `all_gather`, cut each piece to its rank's length "
+        "and join them with `torch.cat`.",
     ],
 )
 def gather_rows(trial: Trial) -> None:

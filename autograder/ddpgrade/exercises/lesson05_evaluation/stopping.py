@@ -98,12 +98,13 @@ def _random(trial: Trial, counts: list[int]) -> LossCurves:
 @exercise(
     id="EarlyStopping",
     hints=[
-        "Ranks that apply one rule to one number reach one decision. Which number is the same on "
-        "all ranks, and is the one that a single process would see?",
+        "The ranks reach the same decision if they apply the same rule to the same number. Which "
+        "number would a single process use, and how can every rank get it?",
         "All-reduce the sum and the count, and divide afterwards. Between calls, remember the "
         "lowest loss so far, and how many epochs have passed since it.",
-        'Start with best = float("inf") and a counter at 0. If the loss is below best, keep it '
-        "and reset the counter; otherwise add 1. Return whether the counter has reached patience.",
+        'Start with `best = float("inf")` and a counter at 0. If the loss is below `best`, keep '
+        "it and reset the counter; otherwise add 1. Return whether the counter has reached "
+        "`patience`.",
     ],
 )
 def early_stopping(trial: Trial) -> None:

@@ -22,12 +22,12 @@ _EPOCH_LINE = re.compile(r"\bepoch +(\d+):")
 
 @exercise(
     hints=[
-        "Every rank runs every line. Which lines reach outside the process, and what would a "
-        "reader find in each file if the job died in the middle of one of them?",
-        "Choose one rank of the whole job to print and to write. It writes each file under another "
-        "name in the same folder, and gives it its real name in one move, as in lesson 7.",
-        "One helper can serve the log, the model and the checkpoint: write a draft, close it, "
-        "and replace the real file with it. Take model.pt from the model inside the wrapper.",
+        "Every rank runs every line. Which lines print or write a file, and what would a reader "
+        "find in each file if the job died in the middle of one of them?",
+        "Choose one rank of the whole job to print and to write. It writes each file under "
+        "another name in the same folder, and then renames it with `os.replace`, as in lesson 7.",
+        "One helper can serve the log, the model and the checkpoint: write a draft, close it, and "
+        "replace the real file with it. Take the weights for `model.pt` from `model.module`.",
     ],
 )
 def main_files(trial: Trial) -> None:

@@ -40,14 +40,15 @@ from ddpgrade.kit.words import listed, name_ranks
 
 @exercise(
     hints=[
-        "Stop the script in your mind after any step, and list every variable that the lines to "
-        "come will read. What can't be worked out again from `args` belongs in the checkpoint.",
-        "Beyond lesson 7's list, this script has the log so far and the epoch's running loss. Each "
-        "rank has its own running loss, and only one rank saves: add them up before that.",
+        "Imagine that the script stops after some step, and list every variable that the rest of "
+        "the run will read. What can't be worked out again from `args` belongs in the checkpoint.",
+        "Beyond lesson 7's list, this script has the log so far and the epoch's running loss. "
+        "Each rank has its own running loss, and only one rank saves: all-reduce a copy of it "
+        "before saving.",
         "Count steps over the whole job, so that epoch and batch follow from the count, even on a "
         "second restart. Let the checkpoint's own copy of the log say which epochs are finished: "
-        "one from an epoch's last step has no batch left, and still owes the evaluation and the "
-        "files.",
+        "after a checkpoint from an epoch's last step, no batch of that epoch is left, but you "
+        "must still evaluate and write the files.",
     ],
 )
 def main_resume(trial: Trial) -> None:
@@ -255,9 +256,9 @@ def _judge_results(run: FinishedRun, undisturbed: FinishedRun) -> None:
 
 @exercise(
     hints=[
-        "Meet the other four requirements first. They are judged in seconds, with the cause of "
-        "any hang, and this check starts by repeating them.",
-        "Under torchrun a restart gives every rank a new process, which runs `main` from its "
+        "Meet the other four requirements first. Their checks take seconds and explain any hang, "
+        "and this check starts by repeating them.",
+        "Under `torchrun` a restart gives every rank a new process, which runs `main` from its "
         "first line with the same `args`. Only what is in `args.out` survives.",
         "Take rank, world size and address from the environment as they are, decide whether to "
         "resume from what is on disk, and leave the process group before you return.",

@@ -31,9 +31,11 @@ Values = Sequence[Sequence[float]]  # by rank, one for each sample that the rank
         "Go down the script and ask of each line what it should mean on several ranks. For this "
         "requirement, only the start, the model and the loader have to change.",
         "Join the group first, and wrap the model once it is built. `args.batch_size` is the "
-        "batch of the whole job, and lesson 3's sampler can deal out the script's own order.",
-        "Give the sampler the script's seed, tell it each epoch's number as the script counts it, "
-        "and give the loader a rank's share of the batch. Leave the loss and the schedule alone.",
+        "batch of the whole job, and `DistributedSampler` can shuffle in the same order as the "
+        "script.",
+        "Give the sampler `args.seed`, call `set_epoch` with each epoch's number as the script "
+        "counts it, and give the loader a rank's share of the batch. Leave the loss and the "
+        "schedule alone.",
     ],
 )
 def main_weights(trial: Trial) -> None:
@@ -130,8 +132,9 @@ def _judge_update(number: int, ranks: Sequence[OptimizerStep], one: OptimizerSte
     hints=[
         "Each number in the log is a sum over samples, divided by a count. Which samples are in "
         "one rank's sum, and is any of them in another rank's too?",
-        "The test set doesn't divide by the world size, so the training sampler would pad it. "
-        "Lesson 5 has shards without padding. The training loss is a rank's own, too.",
+        "The test set doesn't divide by the world size, so a `DistributedSampler` would pad it. "
+        "Lesson 5 has shards without padding. Each rank's `train_loss` covers only its own "
+        "samples, too.",
         "Let each rank add up losses and hits on its own test samples. Add the ranks' three sums "
         "in a collective that every rank reaches, and only then divide by the sizes of the sets.",
     ],
