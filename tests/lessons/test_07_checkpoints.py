@@ -174,7 +174,7 @@ def test_the_sampler_has_no_state_dict():
 
 
 def test_a_namespace_is_refused_and_so_is_a_path():
-    for value in (Namespace(lr=0.1), Path("run")):
+    for value in (Namespace(lr=0.1), SimpleNamespace(lr=0.1), Path("run")):
         torch.save(value, file := io.BytesIO())
         with pytest.raises(pickle.UnpicklingError):
             torch.load(io.BytesIO(file.getvalue()))

@@ -46,10 +46,10 @@ def _draw(answer: Answer, labels: Tensor, seed: int) -> tuple[list[Any], dict[st
     hints=[
         "Each rank draws from its own generator. Either one rank draws and tells the others, or "
         "all draw from generators that are in the same state.",
-        "The list of indices has a different length on each rank, so it can't be broadcast as a "
-        "tensor. But some things in the function have one entry for each label.",
+        "The list of indices has a different length on each rank, and `dist.broadcast` needs the "
+        "same size everywhere. Which tensor in the function has the same size on every rank?",
         "Broadcast the random numbers before you compare them with `keep`. Or broadcast a fresh "
-        "seed, and give it to a torch.Generator of your own.",
+        "seed, and give it to a `torch.Generator` of your own.",
     ],
 )
 def thin_out(trial: Trial) -> None:
@@ -155,7 +155,7 @@ def _tuned_alone(net: Net, steps: list[list[Batch]], lr: float, watched: slice) 
 @exercise(
     hints=[
         "There are three bugs, and a finding names one at a time. Mend one, run again, and "
-        "note the step at which the replicas now part.",
+        "note the step at which the replicas now first differ.",
         "Replicas stay equal if they start equal, get the same gradient, and make the same update "
         "from it. One bug breaks each of the three.",
         "When does DDP copy rank 0's weights? Which object must the forward pass go through? And "

@@ -114,7 +114,7 @@ def _guard(
         "on every rank?",
         "The ranks need one shared answer to the question 'is any loss bad?', and every rank must "
         "help to find it, on good steps too.",
-        "Turn `torch.isfinite(loss)` into a number, all_reduce it so that one bad rank shows in "
+        "Turn `torch.isfinite(loss)` into a number, all-reduce it so that one bad rank shows in "
         "the result, and branch on that result.",
     ],
 )
@@ -256,12 +256,12 @@ def _uneven_crashes(given: str) -> list[Crash]:
 
 @exercise(
     hints=[
-        "The broken loop has two kinds of collective: DDP's and its own. Join takes care of only "
-        "one kind.",
-        "Inside the Join block, keep a local total of the losses and a local count. When is every "
-        "rank sure to be at the same line again?",
-        "After the block, all_reduce the total and the count, and divide. Give the tensor a dtype, "
-        "since a rank without batches may still hold the int 0.",
+        "The broken loop has two kinds of collective: DDP's and its own. `Join` stands in for a "
+        "finished rank in only one kind.",
+        "Inside the `Join` block, keep a local total of the losses and a local count. When is "
+        "every rank sure to be at the same line again?",
+        "After the block, all-reduce the total and the count, and divide. Give the tensor a "
+        "`dtype`, since a rank without batches may still hold the int 0.",
     ],
 )
 def train_uneven(trial: Trial) -> None:

@@ -79,10 +79,10 @@ def _later_gradient(model: DDP, inputs: torch.Tensor) -> torch.Tensor | None:
     hints=[
         "You needn't read the model's code. Autograd can tell you which parameters the output "
         "depends on.",
-        "Before wrapping, run the plain model on `inputs`, and call backward on the sum of its "
-        "output. What is in `.grad` of a parameter that took no part?",
-        "Call requires_grad_(False) on each parameter whose .grad is None. Then clear the trial's "
-        "gradients, and wrap last.",
+        "Before wrapping, run the plain model on `inputs`, and call `backward()` on the sum of "
+        "its output. What is in `.grad` of a parameter that took no part?",
+        "Call `requires_grad_(False)` on each parameter whose `.grad` is `None`. Then clear the "
+        "trial's gradients, and wrap last.",
     ],
 )
 def freeze_and_wrap(trial: Trial) -> None:

@@ -123,10 +123,10 @@ def _refusal(case: PrefixCase, load: LoadResult) -> str:
 
 @exercise(
     hints=[
-        "Four combinations become two if you first find the plain model. A wrapper is an instance "
-        "of `DDP`, and keeps it in `.module`.",
-        "The state's keys alone can't tell you: a layer called `module` looks just like the "
-        "prefix. What else do you have to compare them with?",
+        "First find the plain model, and always load into that. A wrapper is an instance of `DDP`, "
+        "and keeps the plain model in `.module`.",
+        "The state's keys alone can't tell you whether they have the prefix, since a layer called "
+        "`module` looks just the same. Which other keys can you compare them with?",
         "If the state's keys are the plain model's own, load it as it is. If not, build a new dict "
         "with `key.removeprefix(...)`, and let a strict load complain about whatever is left.",
     ],

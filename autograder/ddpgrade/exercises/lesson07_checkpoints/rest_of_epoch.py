@@ -61,7 +61,7 @@ def _wrong_batches(got: Batches, whole: Batches, first_epoch: Batches, done: int
     hints=[
         "Skip indices, and not batches: `list(sampler)` gives a rank's whole epoch without "
         "loading anything. Set the epoch first.",
-        "`done` batches used up how many indices? A DataLoader takes any list as its `sampler`.",
+        "`done` batches used up how many indices? A `DataLoader` takes any list as its `sampler`.",
         "A loader draws a seed whenever a loop over it begins. It takes that from its `generator` "
         "if it has one, and from the global generator if it hasn't.",
     ],
