@@ -1,4 +1,4 @@
-"""Real JupyterLab in headless Chromium. conftest.py makes one `Lab` for the whole run.
+"""JupyterLab as `ddplab start` opens it, in headless Chromium. conftest.py makes one `Lab`.
 
 def test_it(lab):
     notebook = lab.open(lab.new_notebook(["print(6 * 7)"]))
@@ -9,7 +9,6 @@ import json
 import os
 import secrets
 import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,6 +16,9 @@ from pathlib import Path
 
 import nbformat
 from playwright.sync_api import Locator, Page, expect
+
+from ddplab.course import lessons_folder, welcome
+from ddplab.course.copying import copy_lessons
 
 PATIENCE = 120  # seconds; only a failing test waits that long, and the machine may be very busy
 SETTINGS = {
@@ -53,11 +55,23 @@ class Notebook:
         self.command("notebook:run-cell")
         return self.output(index)
 
+    def start(self, index) -> Locator:
+        """Run a cell without waiting for it."""
+        self.page.evaluate(f"index => {{ {PANEL}.content.activeCellIndex = index }}", index)
+        self.page.evaluate("() => { window.jupyterapp.commands.execute('notebook:run-cell') }")
+        return self.output(index)
+
     def type(self, index, source):
         editor = self.cell(index).locator(".cm-content")
         editor.click()
         self.page.keyboard.press("ControlOrMeta+a")
         self.page.keyboard.insert_text(source)
+
+    def answer(self, index, source) -> Locator:
+        """Type an answer, run it, and run the check below it."""
+        self.type(index, source)
+        self.run(index)
+        return self.run(index + 1)
 
     def command(self, name):
         self.page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", name)
@@ -104,6 +118,16 @@ class Lab:
         folder.mkdir()
         return folder
 
+    def new_course(self) -> Path:
+        """A student's copy of every lesson, as `ddplab start` makes it."""
+        folder = self.new_folder()
+        copy_lessons(lessons_folder(), folder)
+        welcome.update_map(folder)
+        return folder
+
+    def open_lesson(self, lesson, course=None) -> Notebook:
+        return self.open((course or self.new_course()) / lesson / f"{lesson}.ipynb")
+
     def new_notebook(self, sources, folder=None) -> Path:
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
@@ -142,7 +166,8 @@ class Lab:
 
 
 @contextmanager
-def serving(home: Path, browser):
+def serving(home: Path, browser, plain=False):
+    """With `plain`, it is JupyterLab as an instructor or JupyterHub starts it."""
     root, runtime, settings = home / "root", home / "runtime", home / "settings"
     root.mkdir()
     for plugin, values in SETTINGS.items():
@@ -150,24 +175,23 @@ def serving(home: Path, browser):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values))
     token = secrets.token_hex(16)
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--port=0",
-        "--expose-app-in-browser",
-    ]
-    options += [f"--ServerApp.root_dir={root}", "--LabApp.extension_manager=readonly"]
+    server_settings = {
+        "ServerApp": {"port": 0},
+        "LabApp": {"expose_app_in_browser": True, "extension_manager": "readonly"},
+    }
+    (home / "jupyter_config.json").write_text(json.dumps(server_settings))
     environment = os.environ | {
+        "JUPYTER_CONFIG_PATH": str(home),
         "JUPYTER_TOKEN": token,
         "JUPYTER_RUNTIME_DIR": str(runtime),
         "JUPYTERLAB_SETTINGS_DIR": str(settings),
         "JUPYTERLAB_WORKSPACES_DIR": str(home / "workspaces"),
     }
+    stock = ["jupyter", "lab", "--allow-root", "--ip=127.0.0.1", f"--ServerApp.root_dir={root}"]
     log = home / "server.log"
     with log.open("wb") as file:
         server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", *options],
+            [*(stock if plain else ["ddplab", "start", root]), "--no-browser"],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=file,

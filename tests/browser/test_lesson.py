@@ -12,16 +12,14 @@ LESSON = LESSONS[0]
 
 
 def test_a_student_solves_an_exercise_and_practises(lab):
-    folder = shutil.copytree(REPOSITORY / "notebooks" / LESSON, lab.new_folder() / LESSON)
-    notebook = lab.open(folder / f"{LESSON}.ipynb")
+    notebook = lab.open_lesson(LESSON)
     answer, check = notebook.index("def init_group"), notebook.index('check("init_group"')
     notebook.run(notebook.index("import torch"))
 
     notebook.run(answer)
     expect(notebook.run(check)).to_contain_text("not written yet")
-    notebook.type(answer, answers(master(LESSON))["init_group"])
-    notebook.run(answer)
-    expect(notebook.run(check)).to_contain_text(re.compile(r"passed on .* ranks"))
+    passed = notebook.answer(answer, answers(master(LESSON))["init_group"])
+    expect(passed).to_contain_text(re.compile(r"passed on .* ranks"))
     expect(notebook.output(check)).not_to_contain_text("not written yet")
 
     question = notebook.run(notebook.index('practice("backend")')).get_by_role("region")

@@ -72,6 +72,7 @@ def test_three_misses_open_the_solution_and_last_through_a_reload_and_a_restart(
     press(question, "Run it")
     expect(question).to_contain_text("1 of 3 attempts left")
     assert "part of every PyTorch build" not in page.content()
+    assert "gloo" not in question.locator(".ddp-q-result").inner_text()
 
     notebook.restart_kernel()
     expect(question.get_by_role("alert")).to_contain_text("Run this cell again")
@@ -95,6 +96,9 @@ def test_three_misses_open_the_solution_and_last_through_a_reload_and_a_restart(
     expect(question).not_to_contain_text("Worked solution")
     expect(blank(question, 1)).to_have_accessible_name("Blank 1 of 1: empty")
     assert saved_state(notebook, "backend") is None
+    press(question, "Undo start over")
+    expect(question).to_contain_text("No attempts left")
+    assert saved_state(notebook, "backend") == (False, 3)
 
 
 def test_drag_click_and_keyboard_all_answer(lab):
@@ -120,7 +124,7 @@ def test_drag_click_and_keyboard_all_answer(lab):
         if blank(sampler, 1).evaluate("blank => blank === document.activeElement"):
             break
     expect(blank(sampler, 1)).to_be_focused()
-    for key in ["d", "d", "b", "Tab", "Delete"]:
+    for key in ["b", "x", "Delete"]:
         keyboard.press(key)
     expect(blank(sampler, 2)).to_have_accessible_name("Blank 2 of 2: empty")
     for key in ["Enter", "ArrowRight", "Space", "Enter"]:
@@ -138,6 +142,54 @@ def test_drag_click_and_keyboard_all_answer(lab):
     keyboard.press("Enter")
     expect(choice).to_contain_text("[rank 2] [2, 5, 8] [11, 14, 17]")
     assert saved_state(notebook, "sampler") == saved_state(notebook, "first_batch") == (True, 2)
+
+
+@pytest.mark.lessons
+def test_a_typed_letter_answers_and_never_reaches_the_notebook(lab):
+    notebook, sampler, choice = open_questions(lab, "03_samplers", "sampler", "first_batch")
+    keyboard, cells = notebook.page.keyboard, notebook.page.locator(".jp-Cell")
+
+    def letters():
+        names = [blank(sampler, n).get_attribute("aria-label").split(": ")[1] for n in (1, 2)]
+        return "".join(option(sampler, name).inner_text()[0] for name in names)
+
+    notebook.cell(1).locator(".cm-content").click()
+    keyboard.press("Shift+Enter")  # which selects the next cell
+    expect(notebook.cell(1).locator(".jp-InputPrompt")).to_have_text("[4]:")
+    expect(sampler).to_be_visible()
+    keyboard.type("ab")
+    assert letters() == "AB"
+    sampler.get_by_text("not graded").click()
+    keyboard.type("ba")
+    assert letters() == "BA"
+
+    choice.get_by_text("not graded").click()
+    keyboard.type("bdd")
+    expect(choice.get_by_role("radio").nth(3)).to_be_checked()
+    notebook.cell(2).locator(".jp-InputPrompt").click()
+    keyboard.type("A")
+    keyboard.press("Enter")
+    expect(choice).to_contain_text("Solved on attempt 1")
+    expect(cells).to_have_count(3)
+
+    notebook.cell(0).locator(".jp-InputPrompt").click()  # elsewhere, B is still a command
+    keyboard.type("b")
+    expect(cells).to_have_count(4)
+
+
+@pytest.mark.lessons
+def test_an_answer_given_while_a_cell_runs_is_kept(lab):
+    folder = write_questions(lab.new_folder())
+    busy = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\n1 / 0"
+    notebook = lab.open(lab.new_notebook([f'{IMPORT}; practice("pick")', busy], folder))
+    question = widget(notebook.run(0))
+    notebook.start(1)
+    question.get_by_role("radio").last.click()
+    press(question, "Check")
+    expect(question.get_by_role("alert")).to_contain_text("Your answer is waiting")
+    (folder / "go").touch()
+    expect(question).to_contain_text("Solved on attempt 1")
+    expect(question.get_by_role("alert")).to_be_hidden()
 
 
 @pytest.mark.slow

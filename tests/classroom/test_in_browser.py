@@ -44,7 +44,7 @@ def jupyterlab(browser, home, settings):
         with contextlib.chdir(home), pytest.MonkeyPatch.context() as patch:
             patch.setenv("JUPYTER_CONFIG_DIR", str(home / ".jupyter"))
             patch.setenv("JUPYTER_DATA_DIR", str(home / "data"))
-            lab = stack.enter_context(serving(home, browser))
+            lab = stack.enter_context(serving(home, browser, plain=True))
         context = stack.enter_context(browser.new_context(viewport={"width": 1400, "height": 900}))
         context.set_default_timeout(PATIENCE * 1000)
         context.route(lambda url: not url.startswith(lab.url), lambda route: route.abort())

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ddplab import cli
-from ddplab.course import copying
+from ddplab.course import COPIED_FILE, copying
 from tests.classroom.tiny_course import snapshot
 from tests.masters.lessons import LESSONS, REPOSITORY
 
@@ -54,24 +54,24 @@ def test_an_upgrade_adds_lessons_and_tells_whose_each_difference_is(installed, m
 
     for _ in range(2):  # it goes on saying so
         assert kept(mine) == {
-            "welcome": "a new version is installed. You haven't edited yours.",
             "02_b": "it has your edits.",
             "03_c": "a new version is installed. You haven't edited yours.",
             "04_d": "a new version is installed, and yours has your edits.",
         }
     after = snapshot(mine)
-    assert [name.name for name in before if before[name] != after[name]] == [copying.FILE_NAME]
+    changed = {name.name for name in before if before[name] != after[name]}
+    assert changed == {COPIED_FILE, "Welcome.ipynb"}  # whose map has the new lesson
     assert (mine / "05_e/05_e.ipynb").exists()
 
 
 @pytest.mark.parametrize(("record", "replaced"), [("{", True), ('{"version": 2}', False)])
 def test_without_a_usable_record_it_does_not_guess(mine, record, replaced):
-    (mine / copying.FILE_NAME).write_text(record)
+    (mine / COPIED_FILE).write_text(record)
     write(mine, "02_b", "my answer")
     assert kept(mine) == {
         "02_b": "it differs from the installed version, by your edits or by an upgrade."
     }
-    assert ((mine / copying.FILE_NAME).read_text() != record) == replaced
+    assert ((mine / COPIED_FILE).read_text() != record) == replaced
 
 
 def test_every_fresh_copy_keeps_the_whole_old_folder(installed, mine):
@@ -104,21 +104,34 @@ def test_a_master_is_never_replaced_by_a_fresh_copy(installed, tmp_path):
     assert "the solution" in (tmp_path / "source/01_a/01_a.ipynb").read_text()
 
 
-def test_a_fresh_welcome_maps_the_lessons_installed_now(installed, mine):
+def test_start_renews_the_map_in_welcome_and_nothing_that_the_student_wrote(installed, mine):
+    path = mine / "Welcome.ipynb"
+    edited = nbformat.read(path, 4)
+    edited.cells.append(nbformat.v4.new_markdown_cell("Mes idées"))
+    nbformat.write(edited, path)
     write(installed, "05_e", "new")
+    assert kept(mine) == {"welcome": "it has your edits."}
+
+    cells = nbformat.read(path, 4).cells
+    assert [cell.source for cell in cells] == [cell.source for cell in edited.cells]
+    assert "About 05_e" in path.read_text()
     ddplab("fresh", "welcome", mine)
-    assert "[About 05_e](05_e/05_e.ipynb)" in (mine / "Welcome.ipynb").read_text()
-    assert "05_e" not in (mine / "Welcome-old-1.ipynb").read_text()
+    assert "About 05_e" in path.read_text() and "Mes id" not in path.read_text()
+    assert "Mes id" in (mine / "Welcome-old-1.ipynb").read_text()
+
+    path.write_text("{")
+    assert kept(mine) == {"welcome": "it has your edits."} and path.read_text() == "{"
 
 
 def test_the_welcome_notebook_runs_and_describes_every_lesson(course, kernel):
     notebook = nbformat.read(course / "Welcome.ipynb", 4)
     nbformat.validate(notebook)
-    links = re.findall(r"\]\((\S+)\)\*\*: \w", notebook.cells[1].source)
-    assert links == [f"{name}/{name}.ipynb" for name in LESSONS]
-
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    launched, magic, progress = (kernel.run(source) for source in code)
+    launched, progress, magic = (kernel.run(source) for source in code)
     assert launched.text.count("the sum is 6") == 3
     assert magic.text.count("the largest is 10") == 2
     assert "Next: exercise" in progress.text
+    page = progress.of("display_data")[0]["data"]["text/html"]
+    links = re.findall(r'href="\.\./(\S+)">[^<]+</a></b><div[^>]*>\w', page)
+    assert links == [f"{name}/{name}.ipynb" for name in LESSONS]
+    assert "More lessons" not in page

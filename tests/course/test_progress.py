@@ -78,12 +78,22 @@ def test_next_goes_through_the_whole_course_in_order(copy):
     for name in LESSONS:
         graded = [("exercises", task) for task in tasks(master(name))]
         for section, key in [*graded, *(("questions", q) for q in question_ids(copy / name))]:
-            assert f"`{key}`" in lesson_progress(copy / name, lessons_folder() / name).next
+            assert f"`{key}`" in str(
+                lesson_progress(copy / name, lessons_folder() / name).waiting[0]
+            )
             done = {"passed": True, "answered": True, "solved": True, "attempts": 1}
             progress_file.write(copy / name, section, key, done)
         assert f"in {name}/" not in report(copy).stdout
     shown = report(copy).stdout
     assert "Every exercise has passed" in shown and " 0 of" not in shown
+
+
+def test_next_stays_in_the_lesson_that_was_last_worked_on(copy):
+    for seconds, name in enumerate([LESSONS[4], LESSONS[2]], 1):
+        first, second, *_ = tasks(master(name))
+        progress_file.write(copy / name, "exercises", first, {"passed": True})
+        os.utime(copy / name / progress_file.FILE_NAME, (seconds, seconds))
+        assert f"Next: exercise `{second}` in {name}/" in report(copy).stdout
 
 
 def test_it_finds_the_course_from_within_a_lesson_and_needs_no_torch(copy):

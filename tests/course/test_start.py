@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -45,6 +46,18 @@ def test_it_adds_what_is_missing_and_keeps_what_is_there(tmp_path):
     notebook.unlink()
     assert start(tmp_path, "--no-lab").stdout.count("Added") == 1
     assert notebook.read_bytes() == fresh
+
+
+@pytest.mark.parametrize("place", [".", LESSONS[1], f"{LESSONS[1]}/my/notes"])
+def test_from_inside_the_course_it_completes_that_course(tmp_path, monkeypatch, place):
+    start(tmp_path, "--no-lab")
+    (tmp_path / LESSONS[1] / f"{LESSONS[1]}.ipynb").unlink()
+    (tmp_path / place).mkdir(parents=True, exist_ok=True)
+    monkeypatch.chdir(tmp_path / place)
+    assert re.findall("Added (.*)", start("--no-lab").stdout) == [
+        f"{LESSONS[1]}/{LESSONS[1]}.ipynb"
+    ]
+    assert not list(tmp_path.rglob("ddp-course"))
 
 
 def test_a_file_in_the_way_is_named_and_kept(tmp_path):
@@ -94,6 +107,7 @@ def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_pa
     decoy = {"argv": ["another-python"], "display_name": "Other", "language": "python"}
     (other / "kernels" / "python3" / "kernel.json").write_text(json.dumps(decoy))
     (other / "jupyter_server_config.py").write_text("c.ServerApp.ip = '127.0.0.2'")
+    (other / "nbgrader_config.py").write_text(f"c.Exchange.root = {str(tmp_path)!r}")
     settings = {"JUPYTER_PATH": str(other), "JUPYTER_CONFIG_DIR": str(other), "JUPYTER_TOKEN": "t"}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -113,6 +127,9 @@ def test_jupyterlab_listens_on_loopback_and_uses_this_environments_kernel(tmp_pa
             assert names == [*LESSONS, "Welcome.ipynb"]
             with direct.open(f"http://127.0.0.1:{port}/?token=t", timeout=60) as page:
                 assert "/lab/tree/Welcome.ipynb" in page.url
+                # With an exchange, a student keeps the panel that fetches and submits.
+                hidden = re.findall(r"@jupyter/nbgrader:([\w-]+)", page.read().decode())
+                assert hidden == ["formgrader", "course-list", "create-assignment"]
 
             api("kernels", b'{"name": "python3"}')
             kernels = wait_until(lambda: kernel_commands(lab))  # a command line is empty in exec

@@ -7,8 +7,9 @@ from html.parser import HTMLParser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ddpgrade.checking.hints import hints_html
 from ddplab.analysis.diagnosis import Diagnosis, Evidence
-from ddplab.display import markup, show_note, show_output, text, views
+from ddplab.display import markup, show_note, show_output, views
 from ddplab.trace.events import SourceLine
 from tests.masters.lessons import REPOSITORY
 
@@ -47,6 +48,8 @@ def test_any_text_is_shown_and_never_becomes_markup(words):
 
     pages = (
         views.note_html(words),
+        markup.code_block(words),
+        hints_html([words]),
         markup.lanes([words]),
         views.problem_html(diagnosis(7, 9, words)),
     )
@@ -79,12 +82,6 @@ def test_nbval_forgives_the_cell_number_in_both_forms_and_nothing_else():
         assert same == renumbered != moved
 
 
-@settings(max_examples=100, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from([" ", " ", "word", "x" * 30]), max_size=60).map("".join))
-def test_folding_an_error_keeps_every_word_whole(line):
-    assert " ".join(text._folded(line)).split() == line.split()
-
-
 def test_a_notebook_gets_both_forms(kernel):
     reply = kernel.run(
         "launch(lambda: print('<i>'))\ncheck('global_mean', mean_by_objects)\n"
@@ -108,12 +105,16 @@ def test_redirected_output_is_printed(kernel):
     assert reply.text == "'[rank 0] a\\n[rank 1] a\\n'\n"
 
 
-def test_a_failed_check_is_one_error_with_no_frames(kernel):
+def test_a_failed_check_is_one_error_with_no_frames_and_a_person_gets_one_card(kernel):
     batch, person = (
         kernel.run("check('global_mean', mean_of_means)", watched) for watched in (False, True)
     )
+    assert batch.error == batch.of("error")[0]["evalue"] and batch.text == ""
     assert [error["ename"] for error in person.of("error")] == ["CheckFailed"]
-    assert "ranks agree" not in person.text
-    assert batch.error == batch.of("error")[0]["evalue"]
-    assert person.error.startswith("\x1b[1mglobal_mean:")
-    assert re.sub(r"\x1b\[\dm", "", person.error).split() == batch.error.split()
+    assert person.error == batch.error.splitlines()[0]
+    (card,) = (shown["data"] for shown in person.of("display_data"))
+    assert card["text/plain"] == batch.error
+    assert "mean of the local means" in Page(card["text/html"]).text
+
+    caught = "try: check('global_mean', mean_of_means)\nexcept CheckFailed: pass"
+    assert kernel.run(caught, watched=True).text == ""

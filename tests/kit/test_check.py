@@ -42,6 +42,14 @@ def test_a_hang_a_crash_and_an_error_each_get_a_plain_message():
     assert "ddpgrade" not in text
 
 
+def test_a_placeholder_is_unwritten_whatever_it_says_and_pytorchs_own_is_an_error():
+    def todo(values):
+        raise NotImplementedError("TODO")
+
+    assert "not written yet.\n  Replace `raise NotImplementedError('TODO')`" in verdict(todo)
+    assert "it raises an error" in verdict(lambda values: torch.nn.Module()(values))
+
+
 def test_an_answer_that_cannot_be_run_gets_a_plain_message():
     lock = threading.Lock()
     assert "`lock`" in verdict(lambda values: lock)

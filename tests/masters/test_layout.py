@@ -9,7 +9,7 @@ from ddpgrade.checking.hints import hints_html
 from tests.masters.lessons import LESSONS, REGION, REPOSITORY, answers, grade_id, master
 
 pytestmark = pytest.mark.parametrize("lesson", LESSONS)
-HEADING = r"### (Exercise \d+: `\w+` · (easy|medium|hard)|Question \d+) · \d+ points?\n"
+HEADING = r"### (Exercise \d+ · (easy|medium|hard)|Question \d+) · \d+ points?(: `\w+`)?\n"
 FOLD = "<details><summary><b>Show the answer</b></summary>\n\n"
 
 

@@ -55,7 +55,7 @@ def disagreements(question):
             yield f"{texts} is wrong and shows no evidence"
         yield from (f"{texts} doesn't show {w!r}" for w in words if w not in outcome.text)
 
-    outcomes = [runner.run(demo) for demo in question.demos]
+    outcomes = [runner.run(demo, advise=True) for demo in question.demos]
     shown = "\n".join(outcome.text for outcome in outcomes)
     print(shown)
     if not all(outcome.succeeded for outcome in outcomes):
@@ -74,8 +74,8 @@ def test_the_key_agrees_with_pytorch(question):
 
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_the_master_shows_each_question_once(lesson):
-    cells = [cell for cell in code_cells(master(lesson)) if cell.source.startswith("practice(")]
-    shown = [ast.literal_eval(cell.source.removeprefix("practice")) for cell in cells]
+    cells = [cell for cell in code_cells(master(lesson)) if "\npractice(" in cell.source]
+    shown = [ast.literal_eval(cell.source.rpartition("practice")[2]) for cell in cells]
 
     assert sorted(shown) == sorted(questions_of(lesson))
     assert len(shown) >= 4, "a lesson has at least four practice questions"
@@ -83,6 +83,13 @@ def test_the_master_shows_each_question_once(lesson):
     for cell in cells:
         # A stored view of a widget would open as an error, since its kernel is long gone.
         assert [set(output.data) for output in cell.outputs] == [{"text/html", "text/plain"}]
+
+
+def test_a_wrong_answers_evidence_does_not_advise_the_right_one():
+    question = questions_of(LESSONS[0])["backend"]
+    wrong = [(index,) for index, option in enumerate(question.options) if not option.right]
+    shown = [runner.run(question.experiment(answer)).text for answer in wrong]
+    assert len(shown) == 3 and all("raised" in text and "gloo" not in text for text in shown)
 
 
 def test_a_wrong_key_is_caught(tmp_path):

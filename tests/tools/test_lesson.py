@@ -49,6 +49,21 @@ def test_short_markers_become_nbgrader_cells_and_come_back(course):
     assert edit(course) == text
 
 
+def test_saving_fills_in_hints_and_folds_only_a_test_that_is_all_hidden(course):
+    (course / "source" / LESSON / "checks.py").write_text(
+        "from ddpgrade.kit import exercise\n"
+        "@exercise(hints=['Add `x` to itself.'])\ndef twice(trial): pass\n"
+    )
+    text = edit(course) + '\n# %% [markdown] hints="twice"\n'
+    save(course, text)
+    cells = master(course).cells
+    assert "Add <code>x</code> to itself." in cells[-1].source
+    assert [cell.id for cell in cells if "jupyter" in cell.metadata] == ["double_hidden"]
+    assert "itself" not in edit(course) and "source_hidden" not in edit(course)
+    with pytest.raises(CourseError, match="has hints for 'thrice'"):
+        save(course, text.replace("twice", "thrice"))
+
+
 def test_cells_keep_their_ids_when_edited_moved_or_joined_by_a_look_alike(course):
     title, demonstration = (cell.id for cell in master(course).cells[:2])
     text = MASTER.replace("# %% [markdown]\n# # Sums\n", '# %%\nprint("two and three", 2 + 3)\n')

@@ -57,9 +57,9 @@ def open_lab(folder: Path, notebook: Path | None, port: int | None, browser: boo
 
     from jupyterlab.labapp import LabApp
 
-    LabApp.launch_instance(
+    LabApp.initialize_server(
         arguments, tornado_settings={"page_config_hook": hide_panels}, terminado_settings=terminal
-    )
+    ).start()
 
 
 def _has_exchange() -> bool:

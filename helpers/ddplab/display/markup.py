@@ -75,7 +75,7 @@ def code_block(code: str) -> str:
 
 def link(target: str, text: str) -> str:
     """A link to a file, by a relative URL that is already quoted."""
-    return f'<a href="{html.escape(target)}">{prose(text)}</a>'
+    return f'<a href="{html.escape(target)}">{escape(text.replace("`", ""))}</a>'
 
 
 def table(rows: Iterable[Sequence[str]], style: str = "") -> str:

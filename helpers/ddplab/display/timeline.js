@@ -21,7 +21,7 @@ customElements.get("ddplab-timeline") ?? customElements.define("ddplab-timeline"
     .key { display: inline-block; width: 14px; height: 10px; margin-right: 5px }
     .controls { margin-left: auto; white-space: nowrap }
     button { margin-left: 4px; min-width: 26px; border: 1px solid #8888; border-radius: 4px; background: none; color: inherit; font: inherit; cursor: pointer }
-    .about { min-height: 2.8em; margin-top: 4px; white-space: pre-wrap; overflow-wrap: anywhere; font-family: var(--jp-code-font-family, monospace) }`;
+    .about { min-height: 2.8em; margin-top: 4px; white-space: pre-wrap; overflow-wrap: anywhere }`;
   static help = "Drag across a lane to zoom in. Point at a bar to see what it is.";
 
   connectedCallback() {
@@ -39,7 +39,7 @@ customElements.get("ddplab-timeline") ?? customElements.define("ddplab-timeline"
     const tracks = lanes.map((lane, rank) => {
       make(chart, "name", `rank ${rank}`);
       const track = make(chart, "lane");
-      if (lane.fault) make(chart, "fault", `✗ ${lane.fault}`);
+      if (lane.fault) make(chart, "fault", `✗\u00a0${lane.fault}`);
       return track;
     });
     const [axis, row] = [make(chart, "axis"), make(root, "row")];
@@ -68,11 +68,15 @@ customElements.get("ddplab-timeline") ?? customElements.define("ddplab-timeline"
           place(bar, start, until);
         }
       });
-      const rough = (to - from) / 4;
+      drawAxis();
+    };
+    const drawAxis = () => {
+      const width = Math.max(axis.clientWidth, 80);
+      const rough = ((to - from) * 80) / width; // a label needs 80 pixels
       const power = 10 ** Math.floor(Math.log10(rough));
       const step = power * [1, 2, 5, 10].find((times) => times * power >= rough);
       axis.replaceChildren();
-      for (let tick = Math.ceil(from / step); percent(tick * step) < 92; tick++) {
+      for (let tick = Math.ceil(from / step); percent(tick * step) < 100 - 5000 / width; tick++) {
         make(axis, "", `${Number((tick * step).toPrecision(10))} ms`).style.left = `${percent(tick * step)}%`;
       }
     };
@@ -120,6 +124,7 @@ customElements.get("ddplab-timeline") ?? customElements.define("ddplab-timeline"
         pressed = selection = undefined;
       };
     }
+    new ResizeObserver(drawAxis).observe(axis);
     to > from ? draw() : show(0, whole);
   }
 });

@@ -12,6 +12,8 @@ from ddplab.display.text import labelled
 if TYPE_CHECKING:
     from ddplab.analysis.diagnosis import Evidence, Problem
 
+_PIECE = "display:inline-block;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere"
+
 
 def show_output(lines_by_rank: Sequence[Sequence[str]]) -> None:
     """What each rank printed, in rank order. Shows nothing if none printed."""
@@ -43,9 +45,7 @@ def evidence_html(evidence: Sequence["Evidence"]) -> str:
         place = f'<span style="opacity:0.75">{escape(site)}</span>  ' * bool(site)
         line = place + (f"<b>{escape(code)}</b>" if site else escape(code))
         parts = (escape(doing.ljust(width) + "  "), line)
-        pieces = "".join(
-            f'<div style="display:inline-block">{part}</div>' for part in parts if part
-        )
+        pieces = "".join(f'<div style="{_PIECE}">{part}</div>' for part in parts if part)
         rows.append([unbroken(ranks), pieces])
     return table(rows, MONO) if rows else ""
 
@@ -70,10 +70,11 @@ def _headed(text: str) -> str:
 
 
 def paragraphs(text: str) -> str:
-    """A paragraph for each line, while indented lines keep their columns."""
+    """A paragraph for each line, while indented lines and ranks' output keep their columns."""
     parts = []
-    for indented, lines in itertools.groupby(text.splitlines(), lambda line: line[:1] == " "):
-        if indented:
+    groups = itertools.groupby(text.splitlines(), lambda line: line.startswith((" ", "[rank ")))
+    for in_columns, lines in groups:
+        if in_columns:
             block = escape(textwrap.dedent("\n".join(lines)))
             parts.append(f'<div style="margin:4px 0;{MONO}">{block}</div>')
         else:

@@ -8,6 +8,8 @@ import matplotlib.pyplot as plt
 from ddplab.launcher.run import Run
 from ddplab.plots.style import DARK, PAPER, styled
 from ddplab.plots.timeline import draw_lanes
+from ddplab.trace.events import DDP_GRADIENT_SYNC, Call
+from ddplab.trace.observations import Span
 
 
 def last_step(run: Run) -> Run:
@@ -27,13 +29,25 @@ def last_step(run: Run) -> Run:
     )
 
 
+def _without_waiting(run: Run) -> Run:
+    """End a backward pass at DDP's last all-reduce: after that, `backward()` only waits."""
+
+    def computing(span: Span, calls: list[Call]) -> Span:
+        syncs = [call.start for call in calls if call.origin == DDP_GRADIENT_SYNC]
+        within = [start for start in syncs if span.start < start < (span.end or start)]
+        return span._replace(end=within[-1]) if span.phase == "backward" and within else span
+
+    ranks = zip(run.spans, run.trace, strict=True)
+    return replace(run, spans=[[computing(s, calls) for s in spans] for spans, calls in ranks])
+
+
 @styled
 def draw_last_steps(runs: Mapping[str, Run]) -> None:
     """A panel for each run, under its name. A triangle marks where each call starts."""
     height = 0.9 + sum(0.55 + 0.45 * run.world_size for run in runs.values())
     figure, panels = plt.subplots(len(runs), squeeze=False, figsize=(8, height))
     for axes, (name, whole) in zip(panels.flat, runs.items(), strict=True):
-        run = last_step(whole)
+        run = _without_waiting(last_step(whole))
         draw_lanes(axes, run)
         begun = [span.start for spans in run.spans for span in spans]
         zero = min(begun + [call.start for calls in run.trace for call in calls])

@@ -64,7 +64,7 @@ def draw_timeline(run: RecordedRun, start: float | None = None, end: float | Non
 def draw_lanes(axes: Axes, run: RecordedRun) -> None:
     """Draw one run into `axes`, so that several can share a figure."""
     zero, last = time_range(run)
-    right = last * (1.45 if run.diagnosis else 1.01)
+    right = last * (1.3 if run.diagnosis else 1.01)
 
     def bar(begin: float, finish: float | None) -> tuple[float, float]:
         left = 1000 * (begin - zero)
@@ -80,7 +80,7 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
             top, height = _COMMUNICATION_ROW if name == "communication" else _COMPUTE_ROW
             style = {"fc": colour, "hatch": hatch, "ec": "white", "lw": 0, "label": name}
             axes.broken_barh(bars[name], (rank + top, height), **style)  # type: ignore[arg-type]
-        _mark_fault(axes, run, rank, zero, last, right)
+        _mark_fault(axes, run, rank, zero, right)
 
     axes.set(xlim=(0, right), ylim=(len(run.trace) - 0.5, -0.5))
     axes.set_yticks(range(len(run.trace)), [f"rank {rank}" for rank in range(len(run.trace))])
@@ -89,9 +89,7 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def _mark_fault(
-    axes: Axes, run: RecordedRun, rank: int, zero: float, last: float, right: float
-) -> None:
+def _mark_fault(axes: Axes, run: RecordedRun, rank: int, zero: float, right: float) -> None:
     """Say at the end of a lane what the diagnosis says of that rank, if anything."""
     doing, held = fault_of(run, rank)
     if not doing:
@@ -105,9 +103,10 @@ def _mark_fault(
     plate = {"fc": tint(ALERT, 0.12), "ec": ALERT, "boxstyle": "round,pad=0.25"}
     text = "\N{MULTIPLICATION X} " + doing
     axes.text(
-        last + (right - last) / 12,
+        1.02,
         rank,
         text,
+        transform=axes.get_yaxis_transform(),
         va="center",
         size=9,
         color=DARK,

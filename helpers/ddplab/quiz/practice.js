@@ -2,6 +2,7 @@
 
 const DRAG_PIXELS = 5;
 const SILENCE_MS = 1500;
+const FRESH = "ddp-q-fresh";
 const RUN_AGAIN = "Run this cell again to go on. Your progress is saved.";
 
 /** An element. `html` and `text` set its content, `onclick` and the like add listeners. */
@@ -191,15 +192,18 @@ function choiceInput(question, ui) {
 function catchLetters(root, options, type) {
   const stop = new AbortController();
   const listen = (name, listener) => window.addEventListener(name, listener, { capture: true, signal: stop.signal });
-  let fresh = true;
-  const moveOn = () => (fresh = false);
+  // Only the question that was shown last is fresh.
+  document.querySelector(`.${FRESH}`)?.classList.remove(FRESH);
+  root.classList.add(FRESH);
+  const moveOn = () => root.classList.remove(FRESH);
   listen("pointerdown", moveOn);
   listen("keydown", (event) => {
     if (event.key === "Shift") return;
     const { target, key, ctrlKey, metaKey, altKey } = event;
     const cell = root.closest(".jp-Cell");
     // Shift+Enter has selected the next cell by the time that the question appears.
-    const meant = root.contains(target) || target === cell || (fresh && target === cell?.nextElementSibling);
+    const above = target.matches(".jp-Cell") && target.previousElementSibling?.querySelector(`.${FRESH}`);
+    const meant = above ? above === root : root.contains(target) || target === cell;
     const option = options.findIndex(({ letter }) => letter === key?.toUpperCase());
     moveOn();
     if (!meant || option < 0 || ctrlKey || metaKey || altKey || !root.checkVisibility()) return;
