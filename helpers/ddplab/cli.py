@@ -37,7 +37,7 @@ def start(
     browser: Annotated[bool, typer.Option(help="Open a browser on JupyterLab.")] = True,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="JupyterLab's port.")] = None,
 ) -> None:
-    """Copy the lessons to DIR, never over a file that is there, and open JupyterLab."""
+    """Copy the lessons to DIR, never over your work, and open JupyterLab."""
     folder = folder or default_course()
     with _reported():
         copied = copy_lessons(lessons_folder(), folder)

@@ -50,7 +50,7 @@ def test_a_check_takes_just_what_it_needs_from_the_saved_notebook(tmp_path):
         assert "NameError" in kernel.run(CHECK).error  # nobody restores for a batch runner
 
 
-@pytest.mark.lessons
+@pytest.mark.slow
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_every_check_of_a_solved_lesson_passes_in_an_empty_kernel(lesson, tmp_path):
     folder = shutil.copytree(lessons_folder() / lesson, tmp_path / lesson)
@@ -73,7 +73,7 @@ def test_every_check_of_a_solved_lesson_passes_in_an_empty_kernel(lesson, tmp_pa
     [
         (RIGHT.replace("def global_mean", "df global_mean"), True),
         (f"import no_such_module\n{RIGHT}", True),
-        ("def as_float(x):\n    pass\nreturn x", True),
+        ("def as_float(x):\nreturn x", True),
         ("global_mean(torch.ones(3)", False),
         ('TEXT = """\ndef global_mean(values): pass\n"""', False),
         (f"{RIGHT}\n1 / 0", False),
@@ -85,7 +85,7 @@ def test_a_definition_is_old_only_if_a_later_cell_failed_to_replace_it(kernel, l
     kernel.run(RIGHT.replace("return ", "return as_float(0) + "))
     kernel.run(later)
     reply = kernel.run("print(ready(global_mean=global_mean))\n" + CHECK, watched=True)
-    assert ("old definition" in reply.error, "False" in reply.text) == (is_old, is_old)
+    assert ("old definition" in reply.error, "False" in reply.text) == (is_old, is_old), reply.text
 
 
 def test_keys_and_solutions_are_only_for_a_person_with_the_masters(kernel):
@@ -117,13 +117,23 @@ def test_every_task_has_its_worked_solution(lesson, tmp_path, monkeypatch):
         assert (masters.key_of(task.id) is not None) == (task.kind == "question")
 
 
+def test_a_question_that_an_instructor_has_changed_is_not_marked_by_the_clones_key(
+    tmp_path, monkeypatch
+):
+    folder = shutil.copytree(lessons_folder() / FIRST, tmp_path / FIRST)
+    monkeypatch.setattr(masters, "students_folder", lambda: folder)
+    path = folder / f"{FIRST}.ipynb"
+    path.write_text(path.read_text().replace("rank 9", "rank 10").replace("2 points", "5 points"))
+    assert (masters.key_of("q_local_rank"), masters.key_of("q_swapped_order")) == (None, "d")
+
+
 def test_a_clone_that_is_another_users_is_not_at_hand(tmp_path, monkeypatch):
     folder = shutil.copytree(lessons_folder() / FIRST, tmp_path / FIRST)
     monkeypatch.setattr(masters, "students_folder", lambda: folder)
-    assert masters.key_of("q_local_rank") == 1
+    assert masters.worked_solution("global_mean")
     if os.getuid() == 0:
         os.chown(folder, 1, -1)
     else:  # only root can give a folder away, so take one that is root's
         shutil.rmtree(folder)
         folder.symlink_to("/")
-    assert masters.key_of("q_local_rank") is None
+    assert masters.worked_solution("global_mean") is None

@@ -4,6 +4,7 @@ They are read only for a person in their copy of a lesson: never in grading, nor
 """
 
 import ast
+import itertools
 import re
 import textwrap
 from dataclasses import dataclass
@@ -48,13 +49,25 @@ def worked_solution(task: str) -> WorkedSolution | None:
 
 def key_of(question: str) -> Any:
     """The key in a graded question's hidden test, or None if it isn't at hand as a literal."""
-    tests = (cell.text for cell in _master() if cell.marks.get("grade_id") == f"{question}_test")
+    master, folder = _master(), students_folder()
+    own = folder and read_cells(folder / f"{folder.name}.ipynb")
+    # An instructor may have handed out another question under the same name.
+    if not own or _statement(own, question) != _statement(master, question):
+        return None
+    tests = (cell.text for cell in master if cell.marks.get("grade_id") == f"{question}_test")
     try:
         nodes = ast.walk(ast.parse(next(tests, "")))
         keys = (node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == "key")
         return next(map(ast.literal_eval, keys), None)
     except (SyntaxError, ValueError):
         return None
+
+
+def _statement(cells: list[Cell], question: str) -> list[str]:
+    """The words above a question's answer, after its heading and however they are wrapped."""
+    above = itertools.takewhile(lambda cell: cell.marks.get("grade_id") != question, cells)
+    text = "".join([cell.text for cell in above if cell.kind == "markdown"][-1:])
+    return re.findall(r"\w+", re.split(r"Question \d+ · [\d.]+ points?", text)[-1])
 
 
 def _master() -> list[Cell]:

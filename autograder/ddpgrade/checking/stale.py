@@ -16,7 +16,7 @@ from ddpgrade.checking.verdict import CheckFailed
 from ddplab.display import watched_shell
 
 _FILE = "<earlier cell>"
-_ALIKE = 0.8  # a cell that doesn't compile counts as a version of one that it resembles this much
+_ALIKE = 0.8  # a cell that doesn't parse counts as a version of one that it resembles this much
 
 
 # The student has seen these warnings already, when the cell ran.
@@ -39,7 +39,7 @@ def refuse_old_definitions(exercise: str, definitions: Iterable[Any]) -> None:
 
 
 def refuse_old_value(question: str) -> None:
-    """Raise `CheckFailed` if the latest cell that sets this variable didn't compile."""
+    """Raise `CheckFailed` if the latest cell that sets this variable has a syntax error."""
     for number, source, tree in _history() if watched_shell() else ():
         if re.search(rf"(?m)^\s*{re.escape(question)}\s*=", source):
             if tree is None:
@@ -59,13 +59,11 @@ def _failure(task: str, name: str, number: int) -> CheckFailed:
 
 
 def _history() -> Iterator[tuple[int, str, ast.Module | None]]:
-    """The cells that were run, latest first, each with its syntax tree if it compiles."""
+    """The cells that were run, latest first, each with its syntax tree if it parses."""
     sources = watched_shell().history_manager.input_hist_parsed
     for number, source in reversed(list(enumerate(sources))):
         try:
-            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            tree = compile(source, _FILE, "exec", flags | ast.PyCF_ONLY_AST)
-            compile(tree, _FILE, "exec", flags)  # it finds a `return` outside a function
+            tree = ast.parse(source, _FILE)
         except (SyntaxError, ValueError):
             tree = None
         yield number, source.strip(), tree
