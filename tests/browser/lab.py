@@ -24,9 +24,6 @@ PATIENCE = 120  # seconds; only a failing test waits that long, and the machine 
 SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/apputils-extension:themes": {"adaptive-theme": True},
-    "@jupyterlab/notebook-extension:tracker": {
-        "windowingMode": "none"
-    },  # every cell is on the page
 }
 PANEL = "window.jupyterapp.shell.currentWidget"
 

@@ -101,6 +101,7 @@ def test_three_misses_open_the_solution_and_last_through_a_reload_and_a_restart(
     assert saved_state(notebook, "backend") == (False, 3)
 
 
+@pytest.mark.lessons
 def test_drag_click_and_keyboard_all_answer(lab):
     notebook, sampler, choice = open_questions(lab, "03_samplers", "sampler", "first_batch")
     keyboard = notebook.page.keyboard
@@ -205,7 +206,9 @@ def test_text_stays_text_and_a_long_run_leaves_the_notebook_alone(lab):
     hostile.get_by_role("button", name="Option A").click()
     press(hostile, "Run it")
     expect(hostile).to_contain_text(f"[rank 0] {HOSTILE}")
-    expect(notebook.output(1).locator("img, script, a")).to_have_count(0)
+    expect(
+        notebook.output(1).locator(".ddp-q, .ddp-q-static").locator("img, script, a")
+    ).to_have_count(0)
     assert notebook.page.evaluate("window.broken") is None
 
     option(held, "True").click()

@@ -76,6 +76,7 @@ def was_run(course, student):
     return any(cell.get("execution_count") for cell in notebook.cells)
 
 
+@pytest.mark.lessons
 def test_regrading_a_right_and_a_partly_wrong_notebook_keeps_every_score_and_comment(course):
     output = run(course, "ddpgrade", "grade", FIRST, "--force", exit_code=1)  # cy's is damaged
 

@@ -1,6 +1,6 @@
 """The release's student notebooks, solved with its answers, earn its scores in today's course.
 
-The default tier grades the first lesson, right and partly wrong, in `test_released_class.py`.
+`make validate` grades the first lesson, right and partly wrong, in `test_released_class.py`.
 """
 
 import shutil

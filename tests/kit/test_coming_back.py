@@ -123,7 +123,7 @@ def test_a_question_that_an_instructor_has_changed_is_not_marked_by_the_clones_k
     folder = shutil.copytree(lessons_folder() / FIRST, tmp_path / FIRST)
     monkeypatch.setattr(masters, "students_folder", lambda: folder)
     path = folder / f"{FIRST}.ipynb"
-    path.write_text(path.read_text().replace("rank 9", "rank 10").replace("2 points", "5 points"))
+    path.write_text(path.read_text().replace("> 9?", "> 10?").replace("2 points", "5 points"))
     assert (masters.key_of("q_local_rank"), masters.key_of("q_swapped_order")) == (None, "d")
 
 

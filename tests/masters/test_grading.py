@@ -54,7 +54,7 @@ def text_of(page):
     return html.unescape(re.sub(r"<[^>]*>", "", page))
 
 
-# tests/compatibility grades the first lesson in the default tier.
+# tests/compatibility grades the first lesson in `make validate`.
 @pytest.fixture(scope="module", params=LESSONS)
 def graded(request, tmp_path_factory):
     lesson = request.param

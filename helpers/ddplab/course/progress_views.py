@@ -41,7 +41,10 @@ def progress_forms(course: Path, way_there: str) -> tuple[str, str]:
     page = _continue_html(lessons, way_there) + _map_html(lessons, way_there)
     page += "".join(note_html(note, "caution") for note in notes)
     text = "\n".join([_text(lessons), *notes])
-    return text, f'<div class="ddplab-map {NO_MATH}" style="max-width:62em">{page}</div>'
+    return (
+        text,
+        f'<div class="ddplab-map {NO_MATH}" style="max-width:62em;padding-left:6px">{page}</div>',
+    )
 
 
 def next_link(folder: Path, after: str) -> str:

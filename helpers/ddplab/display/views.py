@@ -41,12 +41,15 @@ def evidence_html(evidence: Sequence["Evidence"]) -> str:
     """A row for each piece of evidence. Where it is too wide, its line of code moves down."""
     width = max((len(row.doing) for row in evidence if row.site), default=0)
     rows = []
-    for ranks, doing, site, code in (row.cells() for row in evidence):
-        place = f'<span style="opacity:0.75">{escape(site)}</span>  ' * bool(site)
-        line = place + (f"<b>{escape(code)}</b>" if site else escape(code))
-        parts = (escape(doing.ljust(width) + "  "), line)
-        pieces = "".join(f'<div style="{_PIECE}">{part}</div>' for part in parts if part)
-        rows.append([unbroken(ranks), pieces])
+    for row in evidence:
+        parts = [escape(row.doing.ljust(width) + "  ")]
+        if site := row.site:
+            place = f'<span style="opacity:0.75">{escape(str(site))}</span>'
+            parts.append(f"{place}  <b>{escape(site.text)}</b>  ")
+        if row.note:
+            parts.append(escape(f"({row.note})"))
+        pieces = "".join(f'<div style="{_PIECE}">{part}</div>' for part in parts)
+        rows.append([unbroken(row.cells()[0]), pieces])
     return table(rows, MONO) if rows else ""
 
 

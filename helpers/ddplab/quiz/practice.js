@@ -122,10 +122,11 @@ function blanksInput(question, code, ui) {
     reset: () => (active = 0),
     /** Letters fill the blanks in turn, and then Enter runs the code. */
     type(option) {
-      const slot = active;
+      const [slot, retyping] = [active, !ui.chosen.includes(null)];
       fill(slot, option);
-      if (!ui.chosen.includes(null)) active = (slot + 1) % blanks.length;
-      (ui.chosen.includes(null) ? blanks[active] : ui.submit).focus();
+      const full = !ui.chosen.includes(null);
+      if (full) active = retyping ? (slot + 1) % blanks.length : 0;
+      (full && active === 0 ? ui.submit : blanks[active]).focus();
       ui.draw();
     },
     draw() {

@@ -4,7 +4,9 @@ customElements.get("ddplab-saved") ?? customElements.define("ddplab-saved", clas
   connectedCallback() {
     // JupyterLab turns the relative link into the file's address, a moment after showing it.
     const file = this.querySelector("a[hidden]");
-    new MutationObserver(() => this.read(file.href).catch(() => {})).observe(file, { attributeFilter: ["href"] });
+    const read = () => this.read(file.href).catch(() => {}); // without the file, the copy stands
+    new MutationObserver(read).observe(file, { attributeFilter: ["href"] });
+    read();
   }
 
   async read(address) {

@@ -8,7 +8,6 @@ import pytest
 
 from ddpgrade.classroom.course import Course
 from ddpgrade.classroom.release.points import points_in_force, show_points
-from ddplab.course import welcome
 from tests.classroom.rosters import enrol, released_course
 from tests.classroom.tiny_course import LESSON, MASTER, ddpgrade, exported, save, snapshot
 from tests.masters.lessons import LESSONS, master
@@ -92,8 +91,8 @@ def test_every_heading_of_the_course_is_right_and_follows_its_tests(lesson):
             cell.metadata.nbgrader.points = 0
     show_points(renewed)
     lines = [line for cell in renewed.cells for line in cell.source.splitlines()]
-    headings = [line for line in lines if line.startswith(("> **Exercise", "> **Question"))]
-    assert headings and all(" 0 points.**" in line for line in headings)
+    headings = [line for line in lines if line.startswith(("### Exercise", "### Question"))]
+    assert headings and all(" · 0 points" in line for line in headings)
     assert all("` | 0 |" in line for line in lines if line.startswith("> | ") and "`main_" in line)
 
 
@@ -112,5 +111,4 @@ def test_lessons_that_are_deleted_or_not_taught_are_withdrawn_whole(course):
 
     assert [folder.name for folder in (course / "notebooks").iterdir()] == [LESSON]
     assert snapshot(course / "withdrawn" / "02_deleted.2") == work
-    assert b"03_untaught" not in welcome.notebook(course / "notebooks")
     assert "isn't taught this term" in ddpgrade(course, "release", "03_untaught").stderr

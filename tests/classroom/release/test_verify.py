@@ -53,6 +53,7 @@ def example(tmp_path):
     return course
 
 
+@pytest.mark.lessons
 def test_the_manuals_example_is_proven_and_released(tmp_path):
     course = empty_course(tmp_path / "course")
     assert set(FILES) == {"draft.py", CHECKS, ANSWERS}
