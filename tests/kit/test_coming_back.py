@@ -77,8 +77,9 @@ def test_every_check_of_a_solved_lesson_passes_in_an_empty_kernel(lesson, tmp_pa
         ("global_mean(torch.ones(3)", False),
         ('TEXT = """\ndef global_mean(values): pass\n"""', False),
         (f"{RIGHT}\n1 / 0", False),
+        (f"%%capture\n{RIGHT}", False),
     ],
-    ids=["typo", "fails above it", "helper", "a call", "in a string", "fails below it"],
+    ids=["typo", "fails above", "helper", "a call", "in a string", "fails below", "captured"],
 )
 def test_a_definition_is_old_only_if_a_later_cell_failed_to_replace_it(kernel, later, is_old):
     kernel.run("def as_float(x): return float(x)")

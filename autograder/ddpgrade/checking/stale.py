@@ -32,7 +32,8 @@ def refuse_old_definitions(exercise: str, definitions: Iterable[Any]) -> None:
         if shell.user_ns.get(name) is not definition or not (cells := _cells_of(definition)):
             continue
         for number, source, tree in _history():
-            if source in cells:
+            # Under a magic such as %%capture, the history holds the cell as a string.
+            if any(cell == source or repr(cell)[1:-1] in source for cell in cells):
                 break
             if _defines(name, source, tree, cells[0]):
                 raise _failure(exercise, name, number)
