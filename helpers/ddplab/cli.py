@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from ddplab.commands.explain import explain
+from ddplab.commands.run import run
 from ddplab.course import StartError, default_course, find_course, lessons_folder, welcome
 from ddplab.course.copying import LessonDifference, copy_lessons, fresh_copy
 from ddplab.course.lab import open_lab, was_opened
 from ddplab.course.progress_views import progress as show_progress
-from ddplab.launcher.run import LaunchError
-from ddplab.launcher.script import run_script
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -102,41 +102,8 @@ def doctor(
 
 
 # Whatever follows the script belongs to the script, even if it looks like one of our options.
-@app.command(context_settings={"allow_interspersed_args": False})
-def run(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A script for torchrun.")],
-    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its own.")] = None,
-    ranks: Annotated[int, typer.Option("-n", "--ranks", help="The world size.")] = 2,
-    nodes: Annotated[int, typer.Option(help="Split the ranks over pretended nodes.")] = 1,
-    timeout: Annotated[float | None, typer.Option(help="Stop after this many seconds.")] = None,
-    timeline: Annotated[Path | None, typer.Option(help="Save the timeline as this PNG.")] = None,
-    debug_rank: Annotated[int | None, typer.Option(help="This rank waits for a debugger.")] = None,
-    debug_port: Annotated[int, typer.Option(help="The debugger's port, on loopback.")] = 5678,
-) -> None:
-    """Run SCRIPT on this machine, and explain its hangs, errors and silent bugs."""
-    try:
-        if timeline and (timeline.suffix.lower() != ".png" or not timeline.parent.is_dir()):
-            raise ValueError(f"--timeline needs a .png file in an existing folder, not {timeline}.")
-        done = run_script(
-            script,
-            args or [],
-            world_size=ranks,
-            nodes=nodes,
-            timeout=timeout,
-            debug_rank=debug_rank,
-            debug_port=debug_port,
-        )
-    except LaunchError as error:
-        done = error.run
-    except ValueError as error:
-        typer.echo(f"ddplab: {error}", err=True)
-        raise typer.Exit(2) from None
-    for problem in (*done.findings, done.diagnosis):
-        if problem:
-            typer.echo(f"\n{problem}", err=True)
-    if timeline:
-        done.timeline().savefig(timeline)
-    raise typer.Exit(1 if done.diagnosis else 0)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(explain)
 
 
 @contextmanager

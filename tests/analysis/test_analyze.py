@@ -51,16 +51,16 @@ def test_a_stored_run_gets_the_analysis_of_the_live_one(monkeypatch, kind):
     assert (run.diagnosis or run.findings[0]).kind == kind
 
     events = pickle.loads(stored)
-    assert analyze(iter(events)) == (run.diagnosis, run.findings)
+    assert analyze(iter(events))[:2] == (run.diagnosis, run.findings)
     rank_by_rank = sorted(events, key=lambda pair: pair[0])  # as from a file for each rank
-    assert analyze(rank_by_rank) == (run.diagnosis, run.findings)
+    assert analyze(rank_by_rank)[:2] == (run.diagnosis, run.findings)
 
 
 BARRIER = [(0, Call(0, 0, "barrier", Group("0", (0, 1)), position=1)), (0, Waiting((0,), 0))]
 
 
 def test_a_run_that_is_not_over_is_diagnosed_only_once_it_is_lost():
-    assert analyze(BARRIER, world_size=2) == analyze([]) == (None, [])
+    assert analyze(BARRIER, world_size=2) == analyze([]) == (None, [], [], [])
     assert analyze([*BARRIER, (1, Returned(b""))]).diagnosis.kind == "deadlock"
     assert analyze([*BARRIER, (1, Returned(b""))], diagnose=False).diagnosis is None
     stopped = analyze([*BARRIER, (0, Stopped(5)), (1, Stopped(5))]).diagnosis

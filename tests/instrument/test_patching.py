@@ -14,8 +14,9 @@ import torch
 
 import ddpgrade
 import ddplab
-from ddplab.instrument import patching
-from ddplab.instrument.patching import SIGNATURES, UnsupportedTorch, find
+from ddplab.instrument import patching, targets
+from ddplab.instrument.patching import UnsupportedTorch, find
+from ddplab.instrument.targets import SIGNATURES
 
 
 def apply(target):
@@ -58,7 +59,7 @@ def test_a_launch_applies_exactly_the_listed_patches():
         elastic.speed_up_rendezvous(1)
         return sorted(applied)
 
-    expected = sorted(SIGNATURES.keys() - patching.FOR_CHECKS.keys())
+    expected = sorted(SIGNATURES.keys() - targets.checks.SIGNATURES.keys())
     assert ddplab.launch(applied, world_size=1, simulated_gpus=1).results == [expected]
 
 
@@ -84,7 +85,7 @@ def test_every_patch_fails_on_a_changed_name(pretend):
 def test_every_patch_fails_on_a_changed_signature(pretend):
     ignore_arguments = {target for target in SIGNATURES if SIGNATURES[target] == "..."}
     unreadable = {"torch:device", "torch.distributed:init_process_group"}
-    assert ignore_arguments == {*patching.NEED_A_REAL_GPU, *unreadable}
+    assert ignore_arguments == {*targets.gpus.NEED_A_REAL_GPU, *unreadable}
     for target in SIGNATURES.keys() - ignore_arguments:
         original = find(target)
         names = [name for name in SIGNATURES[target].split(", ") if name not in ("", "...")]

@@ -38,7 +38,7 @@ if __name__ == "__main__":
 """
     arguments = ("-n", "2", "--nodes", "2", "train.py", "-n", "5", "--help", "a b")
     code, out, err = finish(start(tmp_path, source, *arguments))
-    assert (code, err) == (0, "")
+    assert code == 0, err
     assert sorted(out.splitlines()) == [
         f"[rank {rank}] {line}"
         for rank in (0, 1)

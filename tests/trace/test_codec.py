@@ -1,18 +1,19 @@
-from ddplab.trace.codec import Decoder, Sender
 from ddplab.trace.events import Returned, Waiting
 from ddplab.trace.observations import Span
+from ddplab.trace.pipe import Decoder, PipeSender
 
 
 def test_events_keep_their_order_and_survive_any_split_of_the_stream(tmp_path):
     with (tmp_path / "pipe").open("wb") as file:
-        send = Sender(file.fileno())
-        span, waiting = send.shorthand(Span, soon=True), send.shorthand(Waiting)
+        send = PipeSender(file.fileno())
+        span = send.shorthand(Span("step", 0), "phase", "start", "end", soon=True)
+        waiting = send.shorthand(Waiting((), 0), "indices", "time")
         send(Returned(b""))
         span("forward", 1.0, None)
         waiting((3, 4), 2.0)
         send.soon(Span("step", 3.0, 4.0))
         send(Returned(bytes(300)))
-        send._fd = None  # the file closes it
+        send._open = False  # the file closes it
     events = [
         *(Returned(b""), Span("forward", 1.0), Waiting((3, 4), 2.0)),
         *(Span("step", 3.0, 4.0), Returned(bytes(300))),

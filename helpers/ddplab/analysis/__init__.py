@@ -9,21 +9,30 @@ from typing import NamedTuple
 
 from ddplab.analysis import hangs
 from ddplab.analysis.cause import plain_failure, root_cause
-from ddplab.analysis.diagnosis import Diagnosis
-from ddplab.analysis.findings.collector import FindingCollector
-from ddplab.analysis.findings.finding import Finding
+from ddplab.analysis.diagnosis import Diagnosis, name_ranks
+from ddplab.analysis.findings import program_detectors
+from ddplab.analysis.findings.drift import DriftDetector
+from ddplab.analysis.findings.finding import Detector, Finding
+from ddplab.analysis.findings.placement import PlacementDetector
 from ddplab.analysis.history import RunHistory
-from ddplab.trace.events import Event, Rank
-from ddplab.trace.observations import Checksums, DataLoop, Inputs, Observation, Wrapped
+from ddplab.trace.codec import Message
+from ddplab.trace.events import Rank, Unwatched
+from ddplab.trace.observations import Observation
 
-_FOR_FINDINGS = (Wrapped, Checksums, Inputs, DataLoop)
+_DETECTORS: tuple[type[Detector], ...] = (
+    DriftDetector,
+    *program_detectors.DETECTORS,
+    PlacementDetector,
+)
 
 
 class Analysis(NamedTuple):
-    """Why a run failed, if it did, and the silent bugs that were found in it."""
+    """Why a run failed, if it did, the silent bugs in it, and how far it was watched."""
 
     diagnosis: Diagnosis | None
-    findings: list[Finding]
+    findings: list[Finding]  # the bugs first
+    checked: list[str]
+    unwatched: list[str]
 
 
 class Analyzer:
@@ -31,25 +40,48 @@ class Analyzer:
 
     def __init__(self, world_size: int, diagnose: bool = True) -> None:
         self.history = RunHistory(world_size)
-        self._collector = FindingCollector()
         self._diagnose = diagnose
+        self._detectors = [kind() for kind in _DETECTORS] if diagnose else []
+        self._readers: dict[type, list[Detector]] = {}
+        for detector in self._detectors:
+            for kind in detector.reads:
+                self._readers.setdefault(kind, []).append(detector)
 
-    def add(self, rank: Rank, event: Event | Observation) -> None:
-        if not isinstance(event, _FOR_FINDINGS):
+    def add(self, rank: Rank, event: Message) -> None:
+        if not isinstance(event, Observation):
             self.history.add(rank, event)
-        elif self._diagnose:
-            self._collector.add(rank, event)
+            return
+        for detector in self._readers.get(type(event), ()):
+            detector.add(rank, event)
 
     def diagnosis(self) -> Diagnosis | None:
         cause = root_cause if self._diagnose else plain_failure
-        return cause(self.history) or hangs.timeout(self.history)
+        if found := cause(self.history) or hangs.timeout(self.history):
+            for detector in self._detectors:
+                found = detector.explain(found, self.history)
+        return found
 
     def result(self) -> Analysis:
-        return Analysis(self.diagnosis(), self._collector.findings())
+        history = self.history
+        found = [finding for each in self._detectors for finding in each.findings(history)]
+        found.sort(key=lambda finding: finding.level != "bug")
+        checked = [text for each in self._detectors for text in each.checked(history)]
+        return Analysis(self.diagnosis(), found, checked, self._unwatched())
+
+    def _unwatched(self) -> list[str]:
+        ranks: dict[Unwatched, list[Rank]] = {}
+        for rank, known in enumerate(self.history.ranks):
+            for event in known.unwatched:
+                ranks.setdefault(event, []).append(rank)
+        return [
+            f"ddplab stopped watching {event.part} on {name_ranks(where)}, after an error of its "
+            f"own: {event.error}"
+            for event, where in ranks.items()
+        ]
 
 
 def analyze(
-    events: Iterable[tuple[Rank, Event | Observation]],
+    events: Iterable[tuple[Rank, Message]],
     world_size: int | None = None,
     diagnose: bool = True,
 ) -> Analysis:

@@ -69,6 +69,7 @@ class Diagnosis(Problem):
     calls: tuple[Call, ...] = ()  # the calls that don't match, or that ranks are stuck in
     raised: Mapping[Rank, Raised] = field(default_factory=dict, hash=False)  # in rank order
     died: Mapping[Rank, Died] = field(default_factory=dict, hash=False)
+    provisional: bool = False  # ranks that are still busy may yet show the cause
 
     @property
     def error(self) -> Raised | None:

@@ -15,6 +15,7 @@ from ddplab.trace.events import (
     Resumed,
     Started,
     Stopped,
+    Unwatched,
     Waiting,
 )
 from ddplab.trace.observations import Span
@@ -36,6 +37,7 @@ class RankHistory:
     ending: Ending | None = None
     gpu_requests: list[GpuRequest] = field(default_factory=list)
     stopped: Stopped | None = None
+    unwatched: list[Unwatched] = field(default_factory=list)
 
     @property
     def trace(self) -> list[Call]:
@@ -80,6 +82,8 @@ class RunHistory:
             case GpuRequest():
                 if len(known.gpu_requests) < TRACE_LIMIT:
                     known.gpu_requests.append(event)
+            case Unwatched():
+                known.unwatched.append(event)
             case Stopped():
                 known.stopped = event
             case Died() if isinstance(known.ending, Died) and known.ending.code is None:

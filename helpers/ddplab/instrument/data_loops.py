@@ -7,11 +7,14 @@ from typing import Any
 
 from torch.utils import data
 
-from ddplab.instrument import torch_private
+from ddplab.instrument.hooks import Listeners, Watcher
 from ddplab.instrument.patching import patch
+from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.tallies import IndexTally, StreamTally
+from ddplab.instrument.targets.data import LOADER_ITERATOR
+from ddplab.trace.data_loops import DataLoop
 from ddplab.trace.events import FSDP, Call, Group, SourceLine
-from ddplab.trace.observations import DataLoop, ModelId, Observation
+from ddplab.trace.observations import ModelId
 
 
 @dataclass(eq=False)
@@ -31,22 +34,25 @@ class _OpenLoop:
     summed_at: SourceLine | None = None
 
 
-class DataLoopObserver:
+class DataLoopWatcher(Watcher):
     """The hooks on loaders and samplers, which send a `DataLoop` for each loop.
 
     A loop is reported when the next one has begun, since the calls that follow it matter too.
     """
 
-    def __init__(
-        self, site: Callable[[], SourceLine | None], note: Callable[[Observation], None]
-    ) -> None:
-        self._site = site
-        self._note = note
+    part = "data loaders"
+
+    def __init__(self, recorder: Recorder, listeners: Listeners) -> None:
+        super().__init__(recorder.send)
+        self._site = recorder.site
+        self._note = recorder.send.soon
+        listeners.after_backward.append(self.guarded(self.backward))
+        listeners.call.append(self.guarded(lambda call, arguments, work: self.call(call)))
         self._by_iterator: weakref.WeakKeyDictionary[Any, _OpenLoop] = weakref.WeakKeyDictionary()
         self._unreported: list[_OpenLoop] = []
         self._latest: _OpenLoop | None = None
         self._inside_loader = 0
-        torch_private.intercept_loaders(self._begin, self._request, self._deliver)
+        intercept_loaders(self._begin, self._request, self._deliver)
         patch("torch.utils.data:DistributedSampler.__iter__", self._watch_sampler_used_directly)
 
     def _begin(self, iterator: Any, loader: data.DataLoader, proceed: Callable[[], None]) -> None:
@@ -149,3 +155,29 @@ class DataLoopObserver:
     def close(self) -> None:
         for loop in list(self._unreported):
             self._report(loop)
+
+
+def intercept_loaders(
+    begin: Callable[[Any, Any, Callable[[], None]], None],
+    request: Callable[[Any, Callable[[], Any]], Any],
+    deliver: Callable[[Any, Callable[[], Any]], Any],
+) -> None:
+    """Route a DataLoader's iterator through these. Each gets it first, and `proceed` last.
+
+    `begin` starts a loop, and gets the loader too; `request` takes a batch's indices from the
+    sampler; `deliver` hands over a batch.
+    """
+
+    def on_begin(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        begin(iterator, loader, lambda: original(iterator, loader, *args, **kwargs))
+
+    for name in ("__init__", "_reset"):
+        patch(f"{LOADER_ITERATOR}.{name}", lambda f: lambda *a, **k: on_begin(f, *a, **k))
+    patch(
+        f"{LOADER_ITERATOR}._next_index",
+        lambda next_index: lambda self: request(self, lambda: next_index(self)),
+    )
+    patch(
+        f"{LOADER_ITERATOR}.__next__",
+        lambda next_batch: lambda self: deliver(self, lambda: next_batch(self)),
+    )

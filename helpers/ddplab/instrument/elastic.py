@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ddplab.instrument.patching import RENDEZVOUS, SUBPROCESS_HANDLER, patch
+from ddplab.instrument.patching import patch
+from ddplab.instrument.targets.launching import RENDEZVOUS, SUBPROCESS_HANDLER
 
 
 def replace_rank_start(start: Callable[[Sequence[str], dict[str, str], str, str], Any]) -> None:

@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
 
 from ddplab.instrument import torch_private
-from ddplab.instrument.data_loops import DataLoopObserver
-from ddplab.instrument.patching import DDP, patch
+from ddplab.instrument.hooks import Listeners
+from ddplab.instrument.patching import patch
 from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.replicas import ReplicaObserver
-from ddplab.trace.codec import Sender
+from ddplab.instrument.targets.training import DDP
 from ddplab.trace.events import DDP_GRADIENT_SYNC, FSDP, Call
 from ddplab.trace.observations import ModelId, Phase, Span
 
@@ -26,11 +26,11 @@ from ddplab.trace.observations import ModelId, Phase, Span
 class Observer:
     """The hooks on a rank's training. Create one in a rank, and `close` it at the end."""
 
-    def __init__(self, recorder: Recorder, send: Sender) -> None:
+    def __init__(self, recorder: Recorder, listeners: Listeners) -> None:
+        send, self._listeners = recorder.send, listeners
         self._now = recorder.now
-        self._send_span = send.shorthand(Span, soon=True)
+        self._send_span = send.shorthand(Span("step", 0), "phase", "start", "end", soon=True)
         self._replicas = ReplicaObserver(recorder, send)
-        self._data_loops = DataLoopObserver(recorder.site, send.soon)
         self._span: tuple[Phase, float] | None = None
         self._stepping: torch.optim.Optimizer | None = None
         self._ddp_synced = False
@@ -47,7 +47,6 @@ class Observer:
         optimizers.register_optimizer_step_post_hook(self._after_step)
 
     def close(self) -> None:
-        self._data_loops.close()
         self._replicas.close()
 
     def _begin(self, phase: Phase) -> bool:
@@ -64,7 +63,6 @@ class Observer:
         self._span = None
 
     def _on_call(self, call: Call) -> None:
-        self._data_loops.call(call)
         if call.origin == DDP_GRADIENT_SYNC:
             self._ddp_synced = True
         elif call.origin == FSDP and call.op.startswith("reduce_scatter"):
@@ -103,9 +101,11 @@ class Observer:
 
         return watched
 
-    def _on_backward(self, proceed: Callable[[], Any]) -> Any:
+    def _on_backward(self, proceed: Any) -> Any:
         if torch.compiler.is_compiling() or torch_private.backward_pass() != -1:
             return proceed()
+        for before in self._listeners.before_backward:
+            before(proceed.args[0])
         began = self._begin("backward")
         self._ddp_synced, self._sharded_model = False, None
         try:
@@ -113,9 +113,9 @@ class Observer:
         finally:
             if began:
                 self._end()
-        self._data_loops.backward(
-            self._replicas.synced() if self._ddp_synced else self._sharded_model
-        )
+        model = self._replicas.synced() if self._ddp_synced else self._sharded_model
+        for listener in self._listeners.after_backward:
+            listener(model)
         return result
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

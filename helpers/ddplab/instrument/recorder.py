@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddplab.instrument import operators, stack, torch_private
+from ddplab.instrument.hooks import Listeners
 from ddplab.instrument.patching import patch
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import (
@@ -46,15 +47,18 @@ class Membership:
 class Recorder:
     """The hooks that report a rank's calls and waits. Create one before the rank's first group."""
 
-    def __init__(self, rank: Rank, send: Sender, sites: Sites, began: float) -> None:
+    def __init__(
+        self, rank: Rank, send: Sender, sites: Sites, began: float, listeners: Listeners
+    ) -> None:
         # Of a call that is repeated, this gets the first, with that one's counts and time.
         self.on_call: Callable[[Call], None] = lambda call: None
         self.before_gradient_wait: Callable[[], None] = lambda: None
         self._rank = rank
-        self._send = send
-        self._send_waiting = send.shorthand(Waiting)
-        self._send_resumed = send.shorthand(Resumed)
-        self._send_resumed_soon = send.shorthand(Resumed, soon=True)
+        self.send = self._send = send
+        self._listeners = listeners
+        self._send_waiting = send.shorthand(Waiting((), 0), "indices", "time")
+        self._send_resumed = send.shorthand(Resumed(0), "time", "complete")
+        self._send_resumed_soon = send.shorthand(Resumed(0), "time", "complete", soon=True)
         self._repeatable: dict[tuple[Any, ...], tuple[Call, Callable[..., None]]] = {}
         self._callers = stack.CallerLookup(sites)
         self.site = self._callers.site
@@ -98,6 +102,7 @@ class Recorder:
         if fields["op"] not in POINT_TO_POINT:
             position = member.position = member.position + 1
         index = self._report(member, position, site, origin, fields)
+        call = self._latest
 
         if name == "monitored_barrier_":  # the one operator that blocks and returns no handle
             with self._waiting(index):
@@ -110,6 +115,11 @@ class Recorder:
             self._remember(work, index)
             if ddp_caller:
                 work.wait()  # DDP waits next, but in C++, where the wait can't be seen
+        if not ddp_caller and origin != DDP_GRADIENT_SYNC:
+            for listener in self._listeners.call:
+                listener(
+                    call, arguments, None if boxed is None else torch_private.unbox_work(boxed)
+                )
         return result
 
     def _on_group_creation(
@@ -159,9 +169,13 @@ class Recorder:
                 **fields,
             )
             if len(self._repeatable) < _REPEATABLE_CALLS:
-                self._repeatable[key] = call, self._send.shorthand(call.again)
+                self._repeatable[key] = (
+                    call,
+                    self._send.shorthand(call, "index", "position", "synced_steps", "start"),
+                )
             self._send(call)
         self.on_call(call)
+        self._latest: Call = call
         return index
 
     def _note_gradient_sync(self) -> None:
@@ -193,6 +207,8 @@ class Recorder:
 
     def _record_waits(self, wait: Any) -> Callable[..., bool]:
         def recorded_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+            for listener in self._listeners.wait:
+                listener(work)
             index = self._handles.pop(work, None)
             # A wait with a time limit ends by itself, so it is never part of a deadlock.
             if index is None or any((*args, *kwargs.values())):

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +32,9 @@ class Replica:
         self._sums = [checksums.ParameterSum(parameter) for parameter in self.parameters]
         self._member = member
         self._send = send
-        self._send_checksums = send.shorthand(partial(Checksums, self.model), soon=True)
+        self._send_checksums = send.shorthand(
+            Checksums(self.model, None, (), 0), "moment", "values", "steps", soon=True
+        )
         self._send_after_step: dict[int, Callable[..., None]] = {}  # by the id of the step's site
         self._steps = 0
         self._syncs = 0
@@ -83,8 +84,10 @@ class Replica:
             return
         values = self._values()
         if id(site) not in self._send_after_step:
-            make = partial(Checksums, self.model, site=site)
-            self._send_after_step[id(site)] = self._send.shorthand(make, soon=True)
+            make = Checksums(self.model, None, (), 0, site=site)
+            self._send_after_step[id(site)] = self._send.shorthand(
+                make, "moment", "values", "steps", "after_step", "synced", soon=True
+            )
         self._send_after_step[id(site)](self._moment, values, self._steps, True, synced)
         self._after_step = (version, values)
 

@@ -17,7 +17,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddplab.analysis.words import counted
 from ddplab.instrument import stack, torch_private
-from ddplab.instrument.patching import CASTS, DDP, NEED_A_REAL_GPU, patch
+from ddplab.instrument.patching import patch
+from ddplab.instrument.targets.gpus import CASTS, NEED_A_REAL_GPU
+from ddplab.instrument.targets.training import DDP
 from ddplab.trace.events import Event, GpuRequest, Refusal
 from ddplab.trace.sites import Sites
 
@@ -43,7 +45,7 @@ def name_devices(gpus: set[int | None]) -> str:
     return " and ".join(sorted(names)) or "cpu"
 
 
-def simulate(count: int, send: Callable[[Event], None], sites: Sites) -> None:
+def simulate(count: int, send: Callable[[Event], None], sites: Sites, is_script: bool) -> None:
     """Give this rank's node `count` simulated GPUs."""
     node = _Node(count, send, sites)
     replacements: dict[str, Callable[..., Any]] = {

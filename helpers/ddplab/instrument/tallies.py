@@ -8,7 +8,7 @@ import numpy
 from torch.utils import data
 
 from ddplab.instrument import checksums
-from ddplab.trace.observations import IndicesRead, StreamRead
+from ddplab.trace.data_loops import IndicesRead, StreamRead
 
 _SAMPLES_CHECKED = 48
 _LARGEST_DATASET = 50_000_000

@@ -9,14 +9,9 @@ import torch
 import torch.distributed as dist
 
 from ddplab.instrument import gloo_race
-from ddplab.instrument.patching import (
-    DDP,
-    LOADER_ITERATOR,
-    NEW_PROCESS_GROUP,
-    find,
-    patch,
-    patch_operator,
-)
+from ddplab.instrument.patching import find, patch, patch_operator
+from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
+from ddplab.instrument.targets.training import DDP
 from ddplab.trace import events
 
 _BACKEND_SELECT = find("torch:_C.DispatchKey.BackendSelect")
@@ -123,32 +118,6 @@ def intercept_backward(interceptor: Callable[[Callable[[], Any]], Any]) -> None:
     patch(
         "torch.autograd:_engine_run_backward",
         lambda run: lambda *args, **kwargs: interceptor(functools.partial(run, *args, **kwargs)),
-    )
-
-
-def intercept_loaders(
-    begin: Callable[[Any, Any, Callable[[], None]], None],
-    request: Callable[[Any, Callable[[], Any]], Any],
-    deliver: Callable[[Any, Callable[[], Any]], Any],
-) -> None:
-    """Route a DataLoader's iterator through these. Each gets it first, and `proceed` last.
-
-    `begin` starts a loop, and gets the loader too; `request` takes a batch's indices from the
-    sampler; `deliver` hands over a batch.
-    """
-
-    def on_begin(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        begin(iterator, loader, lambda: original(iterator, loader, *args, **kwargs))
-
-    _around(f"{LOADER_ITERATOR}.__init__", on_begin)
-    _around(f"{LOADER_ITERATOR}._reset", on_begin)
-    patch(
-        f"{LOADER_ITERATOR}._next_index",
-        lambda next_index: lambda self: request(self, lambda: next_index(self)),
-    )
-    patch(
-        f"{LOADER_ITERATOR}.__next__",
-        lambda next_batch: lambda self: deliver(self, lambda: next_batch(self)),
     )
 
 

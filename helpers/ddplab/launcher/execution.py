@@ -44,7 +44,8 @@ def execute(
         supervisor = Supervisor(spec, folder, outputs, status)
         diagnosis = None
         try:
-            diagnosis, findings = supervisor.run(ranks)
+            analysis = supervisor.run(ranks)
+            diagnosis = analysis.diagnosis
         finally:
             output = [readable(kept.lines(), spec.sources) for kept in outputs]
             if diagnosis and diagnosis.kind == "mismatch":
@@ -66,7 +67,9 @@ def execute(
         trace=[rank.trace for rank in known],
         spans=[list(rank.spans) for rank in known],
         gpu_requests=[rank.gpu_requests for rank in known],
-        findings=findings,
+        findings=analysis.findings,
+        checked=analysis.checked,
+        unwatched=analysis.unwatched,
         nodes=spec.nodes,
         simulated_gpus=spec.simulated_gpus,
         diagnosis=diagnosis,

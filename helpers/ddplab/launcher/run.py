@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """One launch. Every list but `findings` has an entry for each rank."""
+    """One launch. The lists before `findings` have an entry for each rank."""
 
     results: list[Any]
     output: list[str]
@@ -27,6 +27,8 @@ class Run:
     spans: list[list[Span]]
     gpu_requests: list[list[GpuRequest]]
     findings: list[Finding]
+    checked: list[str]  # what was looked at for findings
+    unwatched: list[str]  # the parts that ddplab stopped watching, and why
     nodes: int
     simulated_gpus: int | None
     diagnosis: Diagnosis | None  # only in the `run` of a `LaunchError`

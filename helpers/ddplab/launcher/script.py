@@ -21,11 +21,12 @@ def run_script(
     timeout: float | None = None,
     debug_rank: int | None = None,
     debug_port: int = 5678,
+    simulated_gpus: int | None = None,
 ) -> Run:
     """Run a script on ranks that are fresh interpreters and see real GPUs, as under torchrun."""
     if not script.is_file():
         raise ValueError(f"There is no script {str(script)!r}.")
-    arguments.check_cluster(world_size, nodes, None, None)
+    arguments.check_cluster(world_size, nodes, None, simulated_gpus)
     arguments.check_options(False, timeout)
     debug = debugging.request(debug_rank, debug_port, world_size)
     if debug:
@@ -44,6 +45,7 @@ def run_script(
         timeout=timeout,
         debug=debug,
         is_script=True,
+        simulated_gpus=simulated_gpus,
         path=[str(script.resolve().parent), *sys.path[0 if sys.flags.safe_path else 1 :]],
         argv=[str(script), *args],
     )

@@ -19,8 +19,8 @@ from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output
 from ddplab.launcher.spawned import SpawnedRanks
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
-from ddplab.trace.codec import Decoder
 from ddplab.trace.events import Died, Rank, Stopped
+from ddplab.trace.pipe import Decoder
 from ddplab.trace.sites import Sites
 
 _LOOK_SECONDS = 0.02
@@ -30,6 +30,8 @@ _DEADLOCK_SECONDS = 0.25
 # Once a run is lost, ranks that are still busy get this long to reach their own error or wait,
 # so that the report is whole and the same on every run.
 _STRAGGLER_SECONDS = 1.2
+# They get this long where what they do next may explain the error, such as writing a missing file.
+_EXPLANATION_SECONDS = 10.0
 # Without diagnosis, the peers of a rank whose process is gone get this long to raise PyTorch's own
 # error. They look stuck until the backend wakes them, and not every backend does.
 _LOST_PEER_SECONDS = 5.0
@@ -161,7 +163,7 @@ class Supervisor:
         if not self._spec.diagnose and any(known.ending == Died() for known in history.ranks):
             return _LOST_PEER_SECONDS
         if busy:
-            return _STRAGGLER_SECONDS
+            return _EXPLANATION_SECONDS if cause.provisional else _STRAGGLER_SECONDS
         return _DEADLOCK_SECONDS if cause.kind == "deadlock" else 0
 
     def _take_events(self, leisurely: bool) -> bool:

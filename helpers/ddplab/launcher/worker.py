@@ -7,24 +7,22 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from ddplab.analysis import explanations
 from ddplab.instrument import simulated_gpus
-from ddplab.instrument.observer import Observer
-from ddplab.instrument.recorder import Recorder
+from ddplab.instrument.endings import ending_of
+from ddplab.instrument.watching import watching
 from ddplab.launcher import debugging, interpreter, processes, rendezvous, serialization
 from ddplab.launcher.capacity import capacity
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.launcher.stacks import DUMP_SIGNAL
 from ddplab.trace.codec import Sender
-from ddplab.trace.events import Died, Ending, Raised, Rank, Refusal, Returned, Started
+from ddplab.trace.events import Ending, Rank, Returned, Started
+from ddplab.trace.pipe import PipeSender
 from ddplab.trace.sites import Sites
 
 
@@ -39,7 +37,7 @@ def run(folder: Path, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
     try:
         processes.die_with_parent()
         interpreter.redirect_output(output_fd, output_fd, stdout_errors="backslashreplace")
-        main(LaunchFolder(folder), rank, Sender(events_fd))
+        main(LaunchFolder(folder), rank, PipeSender(events_fd))
     except BaseException:
         traceback.print_exc()
     finally:
@@ -59,11 +57,11 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
         try:
             set_up_process(spec, folder, rank)
             rendezvous.prepare(folder, rank, spec.is_script)
-            with closing(Observer(Recorder(rank, send, sites, spec.began), send)):
+            with watching(rank, send, sites, spec.began):
                 send(Started(pid))
                 ending = _call(spec, rank, send, sites)
         except BaseException as error:
-            ending = _ending_of(error, sites)
+            ending = ending_of(error, sites)
         if os.getpid() != pid:  # the function forked, and this is its child
             os._exit(0)
         interpreter.flush_c_streams()
@@ -77,7 +75,7 @@ def _call(spec: LaunchSpec, rank: Rank, send: Sender, sites: Sites) -> Returned:
     if spec.debug:
         spec.debug.prepare(rank)
     if spec.simulated_gpus:
-        simulated_gpus.simulate(spec.simulated_gpus, send, sites)
+        simulated_gpus.simulate(spec.simulated_gpus, send, sites, spec.is_script)
     fn, args, definitions = serialization.unpack_call(spec.code)
     if spec.init and spec.backend == "nccl":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -86,36 +84,6 @@ def _call(spec: LaunchSpec, rank: Rank, send: Sender, sites: Sites) -> Returned:
     elif spec.init:
         dist.init_process_group("gloo")
     return Returned(serialization.pack_result(fn(*args), definitions))
-
-
-def _ending_of(error: BaseException, sites: Sites) -> Ending:
-    frames = traceback.walk_tb(error.__traceback__)
-    stack = sites.own_lines(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
-    if isinstance(error, SystemExit):
-        if not isinstance(error.code, int | None):
-            print(error.code)
-        code = error.code if isinstance(error.code, int) else int(error.code is not None)
-        return Died(code % 256, next(iter(stack), None))
-    details = "".join(traceback.format_exception(error))
-    return Raised(type(error).__name__, _error_message(error), stack, details, Refusal.of(error))
-
-
-def _error_message(error: BaseException) -> str:
-    if type(error).__name__ == "CheckpointException":  # its text is every rank's whole traceback
-        causes = (cause for cause, _ in getattr(error, "failures", {}).values())
-        return "; ".join(dict.fromkeys(f"{type(cause).__name__}: {cause}" for cause in causes))
-    message = str(error).strip()
-    # DDP knows its unused parameters by position, and only the rank can turn those into names.
-    if unused := explanations.unused_indices(message):
-        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if isinstance(wrapper := frame.f_locals.get("self"), DistributedDataParallel):
-                names = [
-                    name
-                    for name, parameter in wrapper.module.named_parameters()
-                    if parameter.requires_grad and name not in wrapper.parameters_to_ignore
-                ]
-                return explanations.naming_unused([n for i, n in enumerate(names) if i in unused])
-    return message
 
 
 def set_up_process(spec: LaunchSpec, folder: LaunchFolder, rank: Rank) -> None:

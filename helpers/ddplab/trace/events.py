@@ -1,10 +1,11 @@
 """The events that a rank sends about its communication and its end, as plain data."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 Rank = int
 Shape = tuple[int, ...]
+Record = TypeVar("Record")
 
 POINT_TO_POINT = ("send", "recv")
 GROUP_CREATION = ("init_process_group", "new_group")
@@ -20,6 +21,13 @@ JOIN = "Join"
 ZERO = "ZeroRedundancyOptimizer"
 FSDP = "FSDP"
 DISTRIBUTED_CHECKPOINT = "distributed checkpoint"
+
+
+def copy_with(record: Record, changes: dict[str, Any]) -> Record:
+    """`dataclasses.replace` in a tenth of the time, for what comes in every step."""
+    copy = object.__new__(type(record))
+    object.__setattr__(copy, "__dict__", record.__dict__ | changes)
+    return copy
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class Call:
     reduction: str | None = None
     site: SourceLine | None = None
     origin: str | None = None  # what made the call, where the line doesn't make it directly
+    library: str | None = None  # the installed library's function that made it, if one did
     in_backward: bool = False
     synced_steps: int = 0  # backward passes so far in which DDP synchronised gradients
     start: float = 0.0
@@ -79,17 +88,8 @@ class Call:
         """Whether it is part of a call such as `all_gather_object`, which `origin` then names."""
         return (self.origin or "").endswith(("_object", "_object_list"))
 
-    def again(self, index: int, position: int, synced_steps: int, start: float) -> "Call":
-        """The same call, made at another point of the run."""
-        return self._with(index=index, position=position, synced_steps=synced_steps, start=start)
-
     def finished(self, waited: float, end: float) -> "Call":
-        return self._with(waited=waited, end=end)
-
-    def _with(self, **changes: float) -> "Call":
-        copy = object.__new__(Call)  # a tenth of the time of `dataclasses.replace`
-        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
-        return copy
+        return copy_with(self, {"waited": waited, "end": end})
 
 
 @dataclass(frozen=True)
@@ -184,4 +184,14 @@ class GpuRequest:
     site: SourceLine | None
 
 
-Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest
+@dataclass(frozen=True)
+class Unwatched:
+    """ddplab's own code failed in the rank, which goes on without this part being watched."""
+
+    part: str
+    error: str
+
+
+COMMUNICATION = "communication"  # the part without which no hang can be diagnosed
+
+Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest | Unwatched

@@ -1,4 +1,4 @@
-"""What a rank reports besides its communication: its phases, its replicas and its data."""
+"""What a rank reports besides its communication: its phases and its training."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -18,8 +18,12 @@ class Span(NamedTuple):
     end: float | None = None
 
 
+class Observation:
+    """The base of the frozen dataclasses from which findings are made."""
+
+
 @dataclass(frozen=True)
-class Wrapped:
+class Wrapped(Observation):
     """A model was wrapped in DDP."""
 
     model: ModelId
@@ -27,7 +31,7 @@ class Wrapped:
 
 
 @dataclass(frozen=True)
-class Checksums:
+class Checksums(Observation):
     """One replica's parameters, at a moment that every rank of its group can name."""
 
     model: ModelId
@@ -40,49 +44,9 @@ class Checksums:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Inputs(Observation):
     """A checksum of what went into one of a replica's first training passes."""
 
     model: ModelId
     value: int | None  # None where it can't be told from other inputs
     site: SourceLine | None
-
-
-@dataclass(frozen=True)
-class IndicesRead:
-    """The indices that one loop read from a map-style dataset."""
-
-    size: int  # of the dataset
-    reads: int
-    seen: bytes  # a bit for each index
-    order: int  # a checksum of the sequence
-    # For a few indices: checksums of the sample, and of its label where the rest may be augmented.
-    samples: dict[int, tuple[int, int | None]]
-    distributed: bool  # by torch's DistributedSampler itself
-    shuffled: bool
-    shuffle_key: tuple[int, int] | None  # the sampler's seed and epoch, where it has them
-    may_drop: int  # how many samples all ranks' drop_last options could account for
-
-
-@dataclass(frozen=True)
-class StreamRead:
-    """Checksums of the samples in the first batches of a loop over an `IterableDataset`."""
-
-    batches: tuple[tuple[int, ...], ...]
-    workers: int
-
-
-@dataclass(frozen=True)
-class DataLoop:
-    """One loop over a DataLoader or a sampler, such as an epoch or an evaluation."""
-
-    read: IndicesRead | StreamRead
-    complete: bool
-    site: SourceLine | None
-    trained: bool
-    model: ModelId | None  # what the gradients were synchronised for
-    summed_over: Group | None  # the group of a sum that followed, with no backward before it
-    summed_at: SourceLine | None
-
-
-Observation = Span | Wrapped | Checksums | Inputs | DataLoop

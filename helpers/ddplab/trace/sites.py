@@ -44,6 +44,20 @@ def is_users(filename: str) -> bool:
     return _distance(filename) == 0
 
 
+def library_call(stack: Iterable[tuple[str, str]]) -> str | None:
+    """The installed library's innermost function below the user's line, other than PyTorch's.
+
+    `stack` has files and functions, innermost first. It gives "Trainer.fit in lightning".
+    """
+    for filename, function in stack:
+        if is_users(filename):
+            break
+        if _distance(filename) == 1 and any(folder in filename for folder in _INSTALLED):
+            package = Path(filename.rpartition(f"-packages{os.sep}")[2]).parts[0]
+            return f"{function.replace('.<locals>', '')} in {package.removesuffix('.py')}"
+    return None
+
+
 class Sites:
     """Turns file names and line numbers into `SourceLine`s."""
 

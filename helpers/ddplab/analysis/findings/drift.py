@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ddplab.analysis.diagnosis import Evidence, merged, name_ranks
-from ddplab.analysis.findings.finding import Finding
+from ddplab.analysis.findings.finding import Detector, Finding
+from ddplab.analysis.history import RunHistory
 from ddplab.trace.events import Rank
 from ddplab.trace.observations import Checksums, ModelId, Wrapped
 
@@ -13,11 +14,13 @@ from ddplab.trace.observations import Checksums, ModelId, Wrapped
 _MOMENTS_KEPT, _EARLIEST_KEPT = 2000, 100
 
 
-class DriftDetector:
+class DriftDetector(Detector):
     """Compares the ranks' checksums of each model, and remembers when they began to differ.
 
     Replicas that become equal again are no finding: sharded optimizers and averaging do that.
     """
+
+    reads = (Wrapped, Checksums)
 
     def __init__(self) -> None:
         self._names: dict[ModelId, tuple[str, ...]] = {}
@@ -40,7 +43,7 @@ class DriftDetector:
         elif len(self._waiting) > _MOMENTS_KEPT:
             del self._waiting[next(islice(self._waiting, _EARLIEST_KEPT, None))]
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, history: RunHistory) -> Iterator[Finding]:
         for model, reports in self._since.items():
             yield _finding(self._names[model], reports)
 

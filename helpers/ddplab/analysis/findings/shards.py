@@ -6,8 +6,9 @@ from itertools import combinations
 from ddplab.analysis.diagnosis import Evidence, merged, name_ranks
 from ddplab.analysis.findings.finding import Finding, FindingKind
 from ddplab.analysis.words import counted
+from ddplab.trace.data_loops import DataLoop, IndicesRead, StreamRead
 from ddplab.trace.events import Rank
-from ddplab.trace.observations import DataLoop, IndicesRead, Inputs, StreamRead
+from ddplab.trace.observations import Inputs
 
 # Two honest shuffles of fewer samples than this agree too often to mean anything.
 _SHORTEST_TELLING_ORDER = 8
@@ -177,4 +178,5 @@ def padding(loops: Mapping[Rank, DataLoop]) -> Finding | None:
         f"of {reads[0].size}, with {counted(extra, 'repeat')}, and added up their results.",
         merged(evidence),
         "Unless you leave the repeats out, the total is off. Shard without padding for evaluation.",
+        "caution",
     )

@@ -1,22 +1,24 @@
-"""Brings the ranks' observations together as they arrive, in bounded memory."""
+"""Brings the ranks' loops over the data together as they arrive, in bounded memory."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
 
 from ddplab.analysis.findings import shards
-from ddplab.analysis.findings.drift import DriftDetector
-from ddplab.analysis.findings.finding import Finding
+from ddplab.analysis.findings.finding import Detector, Finding
+from ddplab.analysis.history import RunHistory
+from ddplab.trace.data_loops import DataLoop
 from ddplab.trace.events import Group, Rank
-from ddplab.trace.observations import Checksums, DataLoop, Inputs, ModelId, Wrapped
+from ddplab.trace.observations import Checksums, Inputs, ModelId
 
 _EPOCHS_KEPT = 64
 
 
-class FindingCollector:
-    """The findings of a run so far. Each is reported once, however many epochs repeat it."""
+class DataDetector(Detector):
+    """The findings about data. Each is reported once, however many epochs repeat it."""
+
+    reads = (Checksums, Inputs, DataLoop)
 
     def __init__(self) -> None:
-        self._drift = DriftDetector()
         self._inputs: dict[ModelId, dict[Rank, list[Inputs]]] = {}
         self._trained: set[ModelId] = set()
         self._counts: Counter[tuple[Rank, Hashable]] = Counter()
@@ -25,12 +27,11 @@ class FindingCollector:
         self._repeated: dict[Rank, DataLoop] = {}
         self._found: dict[str, Finding] = {}
 
-    def add(self, rank: Rank, event: Wrapped | Checksums | Inputs | DataLoop) -> None:
+    def add(self, rank: Rank, event: Checksums | Inputs | DataLoop) -> None:
         if isinstance(event, Inputs):
             self._inputs.setdefault(event.model, {}).setdefault(rank, []).append(event)
         elif not isinstance(event, DataLoop):
-            self._drift.add(rank, event)
-            if isinstance(event, Checksums) and event.moment and not event.after_step:
+            if event.moment and not event.after_step:
                 self._trained.add(event.model)
         elif event.trained:
             key = (rank, (event.model, event.site))
@@ -65,7 +66,7 @@ class FindingCollector:
         elif len(self._waiting) > _EPOCHS_KEPT:
             del self._waiting[next(iter(self._waiting))]
 
-    def findings(self) -> list[Finding]:
+    def findings(self, history: RunHistory) -> list[Finding]:
         found = dict(self._found)
         for model, inputs in self._inputs.items():
             whole = model in self._trained and len(inputs) == len(model[0].ranks)
@@ -73,5 +74,4 @@ class FindingCollector:
                 found.setdefault(finding.kind, finding)
         if self._repeated:
             found["epoch-repeats"] = shards.repeated_epoch(self._repeated)
-        drifted = sorted(self._drift.findings(), key=lambda finding: finding.ranks)
-        return [*drifted, *(found[kind] for kind in sorted(found))]
+        return [found[kind] for kind in sorted(found)]

@@ -1,0 +1,1 @@
+"""The `ddplab` commands that run and explain a user's own job."""

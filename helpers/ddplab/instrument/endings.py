@@ -1,0 +1,39 @@
+"""How a rank ended, from the exception that ended it."""
+
+import traceback
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ddplab.analysis import explanations
+from ddplab.trace.events import Died, Ending, Raised, Refusal
+from ddplab.trace.sites import Sites
+
+
+def ending_of(error: BaseException, sites: Sites) -> Ending:
+    frames = traceback.walk_tb(error.__traceback__)
+    stack = sites.own_lines(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code)
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        return Died(code % 256, next(iter(stack), None))
+    details = "".join(traceback.format_exception(error))
+    return Raised(type(error).__name__, _error_message(error), stack, details, Refusal.of(error))
+
+
+def _error_message(error: BaseException) -> str:
+    if type(error).__name__ == "CheckpointException":  # its text is every rank's whole traceback
+        causes = (cause for cause, _ in getattr(error, "failures", {}).values())
+        return "; ".join(dict.fromkeys(f"{type(cause).__name__}: {cause}" for cause in causes))
+    message = str(error).strip()
+    # DDP knows its unused parameters by position, and only the rank can turn those into names.
+    if unused := explanations.unused_indices(message):
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if isinstance(wrapper := frame.f_locals.get("self"), DistributedDataParallel):
+                names = [
+                    name
+                    for name, parameter in wrapper.module.named_parameters()
+                    if parameter.requires_grad and name not in wrapper.parameters_to_ignore
+                ]
+                return explanations.naming_unused([n for i, n in enumerate(names) if i in unused])
+    return message

@@ -1,0 +1,35 @@
+"""What is patched to record collectives, waits and new groups."""
+
+NEW_PROCESS_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
+
+_OPERATORS = {
+    "allreduce_": "tensors, process_group, reduce_op, ...",
+    "allreduce_coalesced_": "tensors, process_group, reduce_op, ...",
+    "broadcast_": "tensors, process_group, root_rank, ...",
+    "reduce_": "tensors, process_group, reduce_op, root_rank, ...",
+    "allgather_": "output_tensors, input_tensors, process_group, ...",
+    "_allgather_base_": "output_tensor, input_tensor, process_group, ...",
+    "allgather_coalesced_": "output_lists, input_list, process_group, ...",
+    "allgather_into_tensor_coalesced_": "outputs, inputs, process_group, ...",
+    "gather_": "output_tensors, input_tensors, process_group, root_rank, ...",
+    "scatter_": "output_tensors, input_tensors, process_group, root_rank, ...",
+    "reduce_scatter_": "output_tensors, input_tensors, process_group, reduce_op, ...",
+    "_reduce_scatter_base_": "output_tensor, input_tensor, process_group, reduce_op, ...",
+    "reduce_scatter_tensor_coalesced_": "outputs, inputs, process_group, reduce_op, ...",
+    "alltoall_": "output_tensors, input_tensors, process_group, ...",
+    "alltoall_base_": "output, input, process_group, output_split_sizes, input_split_sizes, ...",
+    "barrier": "tensor, process_group, ...",
+    "monitored_barrier_": "tensor, process_group, ...",
+    "send": "tensors, process_group, dst, tag",
+    "recv_": "tensors, process_group, src, tag",
+    "recv_any_source_": "tensors, process_group, tag",
+}
+
+SIGNATURES = {
+    **{f"torch:ops.c10d.{name}.default": signature for name, signature in _OPERATORS.items()},
+    "torch.distributed:Work.wait": "self, timeout",
+    NEW_PROCESS_GROUP: (
+        "group_size, group_rank, global_ranks_in_group, backend, store, group_name, "
+        "backend_options, timeout, ..."
+    ),
+}

@@ -1,0 +1,17 @@
+"""What is patched to start ranks and to bring them together."""
+
+RENDEZVOUS = "torch.distributed.elastic.rendezvous.dynamic_rendezvous"
+SUBPROCESS_HANDLER = (
+    "torch.distributed.elastic.multiprocessing.subprocess_handler:SubprocessHandler"
+)
+
+SIGNATURES = {
+    "torch.distributed.rendezvous:_create_c10d_store": "hostname, port, ...",
+    # torchrun's agent.
+    f"{SUBPROCESS_HANDLER}._popen": "self, args, env",
+    f"{RENDEZVOUS}:_delay": "seconds",
+    f"{RENDEZVOUS}:_BackendRendezvousStateHolder.__init__": (
+        "self, backend, settings, cache_duration"
+    ),
+    f"{RENDEZVOUS}:get_method_name": "depth",
+}
