@@ -16,4 +16,4 @@ def failure(fn, *args, **options):
 
 def run_case(name):
     case = runpy.run_path(str(Path(__file__).parent / "cases" / f"{name}.py"))
-    return launch(case["main"], world_size=case.get("WORLD_SIZE", 2))
+    return launch(case["main"], world_size=case.get("WORLD_SIZE", 2), nodes=case.get("NODES", 1))
