@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ddplab.commands.explain import explain
-from ddplab.commands.run import run
+from ddplab.commands.run import RunCommand, run
 from ddplab.course import StartError, default_course, find_course, lessons_folder, welcome
 from ddplab.course.copying import LessonDifference, copy_lessons, fresh_copy
 from ddplab.course.lab import open_lab, was_opened
@@ -102,7 +102,7 @@ def doctor(
 
 
 # Whatever follows the script belongs to the script, even if it looks like one of our options.
-app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(cls=RunCommand, context_settings={"allow_interspersed_args": False})(run)
 app.command()(explain)
 
 

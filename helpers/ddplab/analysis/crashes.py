@@ -5,7 +5,7 @@ import signal
 from ddplab.analysis.diagnosis import Diagnosis, Evidence, merged, name_ranks
 from ddplab.analysis.explanations import explain
 from ddplab.analysis.history import RunHistory
-from ddplab.trace.events import Died, Raised
+from ddplab.trace.events import Died, Raised, Rank
 
 # What a backend says in a rank whose peer has gone: a consequence, not a cause.
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "Connection was likely closed")
@@ -29,22 +29,49 @@ def exception(history: RunHistory, *, victims: bool = False) -> Diagnosis | None
     alike = [
         r for r, other in raised.items() if (other.type, other.stack) == (error.type, error.stack)
     ]
-    message = error.message
-    if len(message) > _LONGEST_MESSAGE:
-        message = message[:_LONGEST_MESSAGE] + " ..."
+    cause = f"{name_ranks(alike).capitalize()} raised {quoted(error)}"
     if any(raised[rank].message != error.message for rank in alike):
-        message += f" (in rank {first}'s words)"
-    cause = f"{name_ranks(alike).capitalize()} raised {error.type}" + (message and f": {message}")
-    stack = list(dict.fromkeys(error.stack))  # recursion repeats its lines
-    evidence = [Evidence(tuple(alike), "at", site) for site in stack[:1]]
-    evidence += [Evidence((), "called from", site) for site in stack[1 : 1 + _CALLERS_SHOWN]]
+        cause += f" (in rank {first}'s words)"
     others = {
-        rank: Evidence((rank,), f"raised {other.type}", next(iter(other.stack), None))
+        rank: Evidence(
+            (rank,), f"raised {other.type}", next(iter(other.stack), None), other.library
+        )
         for rank, other in raised.items()
         if rank not in alike
     }
-    rows = (*evidence, *merged(others))
-    return Diagnosis("exception", tuple(raised), cause, rows, explain(error), raised=raised)
+    rows = (*lines_of(error, tuple(alike)), *merged(others))
+    return Diagnosis("exception", tuple(raised), cause, rows, advise(error), raised=raised)
+
+
+def quoted(error: Raised) -> str:
+    """For example "KeyError: 'lr'"."""
+    message = error.message[:_LONGEST_MESSAGE] + " ..." * (len(error.message) > _LONGEST_MESSAGE)
+    return error.type + (message and f": {message}")
+
+
+def lines_of(error: Raised, ranks: tuple[Rank, ...]) -> tuple[Evidence, ...]:
+    """The user's line that raised, and its nearest callers."""
+    stack = list(dict.fromkeys(error.stack))  # recursion repeats its lines
+    return (
+        *(Evidence(ranks, "at", site, error.library) for site in stack[:1]),
+        *(Evidence((), "called from", site) for site in stack[1 : 1 + _CALLERS_SHOWN]),
+    )
+
+
+def advise(error: Raised) -> str:
+    if error.type == "BdbQuit":
+        return (
+            "pdb was quit, or had no input. `ddplab run` gives it a prompt, and in a notebook "
+            "launch(..., debug_rank=0) lets a debugger attach."
+        )
+    if error.refusal and error.refusal.reason == "no-group":
+        return ""  # its message says what to do
+    if "in Lightning, but the product" in error.message:
+        return (
+            "Under `ddplab run`, as under torchrun, Lightning starts no ranks of its own. Ask for "
+            "as many as it expects, with -n."
+        )
+    return explain(error)
 
 
 def _lost_peer(error: Raised) -> bool:
@@ -59,7 +86,7 @@ def death(history: RunHistory) -> Diagnosis | None:
     }
     if not dead:
         return None
-    evidence = {rank: Evidence((rank,), _how(died), died.site) for rank, died in dead.items()}
+    evidence = {rank: Evidence((rank,), how(died), died.site) for rank, died in dead.items()}
     code = next(iter(dead.values())).code
     if code == -9:
         advice = "If nothing of yours sent that signal, the machine may have run out of memory."
@@ -73,7 +100,8 @@ def death(history: RunHistory) -> Diagnosis | None:
     return Diagnosis("died", tuple(dead), cause, merged(evidence), advice, died=dead)
 
 
-def _how(died: Died) -> str:
+def how(died: Died) -> str:
+    """For example "killed by SIGSEGV"."""
     if died.code is None:
         return "ended"
     if died.code >= 0:

@@ -115,7 +115,8 @@ def name_call(call: Call) -> str:
 
 def of_call(call: Call) -> Evidence:
     """The row of evidence for one rank's call."""
-    return Evidence((call.rank,), name_call(call), call.site, call.origin, (call,))
+    note = ", from ".join(filter(None, (call.origin, call.library))) or None
+    return Evidence((call.rank,), name_call(call), call.site, note, (call,))
 
 
 def merged(by_rank: Mapping[Rank, Evidence]) -> tuple[Evidence, ...]:

@@ -1,7 +1,8 @@
 """The report that ends `ddplab run` and `ddplab explain`: its text, its JSON and its exit code."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -38,10 +39,17 @@ class ReportOptions:
         for kind in self.allow:
             if kind not in kinds:
                 raise ValueError(f"--allow knows no kind {kind!r}. There are: {', '.join(kinds)}.")
-        if (file := self.json_file) and (
-            file.suffix.lower() != ".json" or not file.parent.is_dir()
-        ):
-            raise ValueError(f"--json needs a .json file in an existing folder, not {file}.")
+        check_output("--json", self.json_file, ".json")
+
+
+def check_output(option: str, file: Path | None, suffix: str) -> None:
+    """Refuse a file that can't be written, or whose name suggests a slip, such as the script's."""
+    if file is None:
+        return
+    if file.suffix.lower() != suffix or not file.parent.is_dir() or file.is_dir():
+        raise ValueError(f"{option} needs a {suffix} file in an existing folder, not {file}.")
+    if not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise ValueError(f"{option} isn't allowed to write {file}.")
 
 
 def report(
@@ -50,25 +58,32 @@ def report(
     options: ReportOptions,
     notes: Sequence[str] = (),
     simulated_gpus: int | None = None,
+    *,
+    group_formed: bool = True,
+    stacks: Mapping[str, str] | None = None,
 ) -> int:
     """Print the report, write its JSON if asked to, and return the exit code.
 
     `notes` are what else the reader must know to trust it, such as that a rank's file was cut.
+    `stacks` are whole stacks as text, by whose they are. A job that formed no group has shown
+    nothing, and so fails under `strict`.
     """
     shown = [finding for finding in analysis.findings if finding.kind not in options.allow]
     notes = [*analysis.unwatched, *notes]
-    parts = [f"{finding.level} [{finding.kind}]: {finding}" for finding in shown]
+    parts = [f"Stack of {who}:\n{text.rstrip()}" for who, text in (stacks or {}).items()]
+    parts += [f"{finding.level} [{finding.kind}]: {finding}" for finding in shown]
     parts += [str(analysis.diagnosis)] if analysis.diagnosis else []
     parts.append("\n".join([*notes, _summary(analysis, shown, simulated_gpus)]))
     typer.echo("".join(f"\n{part}\n" for part in parts), err=True, nl=False)
     has_bug = any(finding.level == "bug" for finding in shown)
-    code = int(bool(analysis.diagnosis) or (options.strict and has_bug))
+    code = int(bool(analysis.diagnosis) or (options.strict and (has_bug or not group_formed)))
     if options.json_file:
         document = {
             "version": JSON_VERSION,
             "exit_code": code,
             "world_size": world_size,
             "simulated_gpus": simulated_gpus,
+            "group_formed": group_formed,
             "diagnosis": analysis.diagnosis and _problem(analysis.diagnosis),
             "findings": [
                 _problem(finding) | {"level": finding.level, "allowed": finding not in shown}
@@ -76,6 +91,7 @@ def report(
             ],
             "checked": analysis.checked,
             "notes": notes,
+            "stacks": stacks or {},
         }
         options.json_file.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     return code

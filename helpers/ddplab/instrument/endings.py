@@ -6,19 +6,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddplab.analysis import explanations
 from ddplab.trace.events import Died, Ending, Raised, Refusal
-from ddplab.trace.sites import Sites
+from ddplab.trace.frames import traceback_text
+from ddplab.trace.sites import Sites, library_call
 
 
 def ending_of(error: BaseException, sites: Sites) -> Ending:
-    frames = traceback.walk_tb(error.__traceback__)
-    stack = sites.own_lines(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
+    stack = sites.own_lines((code.co_filename, line) for code, line in frames)
     if isinstance(error, SystemExit):
         if not isinstance(error.code, int | None):
             print(error.code)
         code = error.code if isinstance(error.code, int) else int(error.code is not None)
         return Died(code % 256, next(iter(stack), None))
-    details = "".join(traceback.format_exception(error))
-    return Raised(type(error).__name__, _error_message(error), stack, details, Refusal.of(error))
+    library = library_call((code.co_filename, code.co_qualname) for code, _ in frames)
+    name, message = type(error).__name__, _error_message(error)
+    return Raised(name, message, stack, traceback_text(error), Refusal.of(error), library)
 
 
 def _error_message(error: BaseException) -> str:

@@ -82,3 +82,5 @@ def launch(
 def _show_findings(run: Run, quiet: bool) -> None:
     for finding in () if quiet else run.findings:
         show_diagnosis(finding, "caution")
+    for note in () if quiet else run.unwatched:
+        show_note(note)

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use."""
+"""The cores, memory and GPUs that this process may use."""
 
 import contextlib
 import math
@@ -27,3 +27,10 @@ def capacity() -> Capacity:
     with contextlib.suppress(OSError, ValueError):
         memory = min(memory, int((CGROUP / "memory.max").read_text()))
     return Capacity(cores, memory)
+
+
+def real_gpus() -> int:
+    """The CUDA devices that PyTorch sees. It takes seconds to ask."""
+    import torch
+
+    return torch.cuda.device_count()

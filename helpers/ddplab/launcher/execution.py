@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ddplab.analysis import Analysis
 from ddplab.analysis.diagnosis import Diagnosis
 from ddplab.display.errors import without_frames
 from ddplab.display.views import problem_html
@@ -47,33 +48,19 @@ def execute(
             analysis = supervisor.run(ranks)
             diagnosis = analysis.diagnosis
         finally:
-            output = [readable(kept.lines(), spec.sources) for kept in outputs]
-            if diagnosis and diagnosis.kind == "mismatch":
-                output = [without_gloo_abort(lines) for lines in output]
             if show:
-                show(output)
+                show(_output(supervisor, diagnosis))
 
-    if supervisor.interrupted.is_set() and not spec.is_script:
+    if supervisor.interrupted.is_set():
         raise _interrupt(diagnosis)
     known = supervisor.analyzer.history.ranks
-    run = Run(
-        results=[
-            serialization.unpack_result(rank.ending.value, definitions)
-            if isinstance(rank.ending, Returned)
-            else None
-            for rank in known
-        ],
-        output=["\n".join(lines) for lines in output],
-        trace=[rank.trace for rank in known],
-        spans=[list(rank.spans) for rank in known],
-        gpu_requests=[rank.gpu_requests for rank in known],
-        findings=analysis.findings,
-        checked=analysis.checked,
-        unwatched=analysis.unwatched,
-        nodes=spec.nodes,
-        simulated_gpus=spec.simulated_gpus,
-        diagnosis=diagnosis,
-    )
+    results = [
+        serialization.unpack_result(rank.ending.value, definitions)
+        if isinstance(rank.ending, Returned)
+        else None
+        for rank in known
+    ]
+    run = make_run(supervisor, analysis, results)
     if diagnosis:
         tracebacks = {
             rank: "\n".join(readable(ending.traceback.splitlines(), spec.sources))
@@ -82,6 +69,30 @@ def execute(
         }
         raise LaunchError(diagnosis, run, tracebacks)
     return run
+
+
+def make_run(supervisor: Supervisor, analysis: Analysis, results: list[Any]) -> Run:
+    known = supervisor.analyzer.history.ranks
+    return Run(
+        results=results,
+        output=["\n".join(lines) for lines in _output(supervisor, analysis.diagnosis)],
+        trace=[rank.trace for rank in known],
+        spans=[list(rank.spans) for rank in known],
+        gpu_requests=[rank.gpu_requests for rank in known],
+        findings=analysis.findings,
+        checked=analysis.checked,
+        unwatched=analysis.unwatched,
+        nodes=supervisor.spec.nodes,
+        simulated_gpus=supervisor.spec.simulated_gpus,
+        diagnosis=analysis.diagnosis,
+    )
+
+
+def _output(supervisor: Supervisor, diagnosis: Diagnosis | None) -> list[list[str]]:
+    output = [readable(kept.lines(), supervisor.spec.sources) for kept in supervisor.outputs]
+    if diagnosis and diagnosis.kind == "mismatch":
+        return [without_gloo_abort(lines) for lines in output]
+    return output
 
 
 def _interrupt(diagnosis: Diagnosis | None) -> KeyboardInterrupt:

@@ -154,7 +154,8 @@ class ForkedProcesses:
     """Processes that the fork server forks to call `run(folder, index, *descriptors)` of a module.
 
     Each leads a process group, which is killed with it. With `whole_trees` its descendants in
-    other groups are killed too, which costs a search of the machine's processes.
+    other groups are killed first, which costs a search of the machine's processes. Otherwise the
+    server adopts those, and kills them afterwards.
     """
 
     def __init__(self, module: str, folder: Path, whole_trees: bool = False) -> None:

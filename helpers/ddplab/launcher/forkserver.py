@@ -118,6 +118,9 @@ def _stop(running: dict[Path, _Children], folder: Path) -> list[int]:
     for pid in children.pids:
         processes.kill_group(pid)
     codes = [processes.reap_group(pid) for pid in children.pids]
-    if children.whole_trees:
-        processes.reap_children(keep={pid for other in running.values() for pid in other.pids})
+    others = {pid for other in running.values() for pid in other.pids}
+    if any(other.whole_trees for other in running.values()):
+        processes.reap_children(keep=others)  # an orphan may be theirs, and goes when they do
+    else:
+        processes.end_children(keep=others)  # those that left their rank's group, as by setsid
     return codes

@@ -56,6 +56,16 @@ def redirect_output(stdout_fd: int, stderr_fd: int, stdout_errors: str = "strict
         setattr(sys, f"__{name}__", stream)
 
 
+def move_output(fd: int) -> None:
+    """Send stdout and stderr to this descriptor from now on, leaving `sys.stdout` as it is."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and not stream.closed:
+            stream.reconfigure(write_through=True, line_buffering=True)
+    os.dup2(fd, 1)
+    os.dup2(fd, 2)
+    os.close(fd)
+
+
 def run_exit_handlers() -> None:
     """Wait for the threads that aren't daemons, and call what `atexit` has registered."""
     threading._shutdown()  # type: ignore[attr-defined]

@@ -58,13 +58,13 @@ class Output:
 
 
 class StreamedOutput(Output):
-    """An `Output` that also prints each line whole as it comes, after the rank's label."""
+    """An `Output` that also prints each line whole as it comes, after a label."""
 
     _writing = threading.Lock()
 
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(self, label: str = "") -> None:
         super().__init__()
-        self._label = f"[rank {rank:>{len(str(world_size - 1))}}] ".encode()
+        self._label = label.encode()
         self._unfinished = b""
 
     def add(self, chunk: bytes) -> None:

@@ -14,6 +14,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_DIE = 5
+_ROUNDS_OF_KILLING = 10
 
 
 def python_running(function: str, *args: str) -> list[str]:
@@ -84,6 +85,30 @@ def reap_group(pid: int) -> int:
         while True:
             os.waitpid(-pid, 0)
     return code
+
+
+def end_children(keep: Container[int] = ()) -> None:
+    """Kill and reap this process's children, adopted ones included, except the pids in `keep`."""
+    for _ in range(_ROUNDS_OF_KILLING):  # one that ends meanwhile leaves its own children to us
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return  # there are none, and the search of all processes is saved
+        if not (
+            strays := [child for child in psutil.Process().children() if child.pid not in keep]
+        ):
+            return
+        kill_tree(strays)
+        reap_children(keep)
+
+
+def zombie_code(pid: int) -> int | None:
+    """On Linux, the exit code of a process that has ended and that its parent has yet to reap."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields[0] == b"Z":
+            return os.waitstatus_to_exitcode(int(fields[49]))
+    return None
 
 
 def reap_children(keep: Container[int] = ()) -> None:

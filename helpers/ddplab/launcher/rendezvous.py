@@ -13,33 +13,52 @@ from ddplab.instrument import torch_private
 from ddplab.launcher.spec import LaunchFolder
 from ddplab.trace.events import Rank, Refusal
 
+HOST = "127.0.0.1"
+
 _served: list[dist.Store] = []  # a store serves for as long as it is held
+
+
+class LoopbackStore:
+    """A rank's way to the store of its launch, which one rank has to `serve`."""
+
+    def __init__(self, folder: LaunchFolder, serve: bool) -> None:
+        self._folder = folder
+        self._attempts = itertools.count()
+        if serve:
+            _serve(folder)
+
+    def port(self) -> str:
+        while not self._folder.port.exists():
+            time.sleep(0.0005)
+        return self._folder.port.read_text()
+
+    def connect(self, proceed: Callable[[int], dist.Store], host: str = HOST) -> dist.Store:
+        """The store for one `init_process_group`. `proceed(port)` is PyTorch's own connecting."""
+        port = self.port()
+        # From torch 2.14, rank 0 serves a store of its own unless these name the one it is given.
+        with _environment(MASTER_ADDR=host, MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE="True"):
+            store = proceed(int(port))
+        # Without a fresh prefix, a second group would read the first one's addresses.
+        return dist.PrefixStore(f"attempt{next(self._attempts)}", store)
 
 
 def prepare(folder: LaunchFolder, rank: Rank, is_script: bool) -> None:
     """Make `init_process_group` work in this rank, as many times as it is called."""
-    if rank == 0:
-        _serve(folder)
-    while not folder.port.exists():
-        time.sleep(0.0005)
-    os.environ["MASTER_PORT"] = served_port = folder.port.read_text()
-    attempts = itertools.count()
-    # A script that names torchrun's default port works there, and so it must here.
-    ports = (served_port, "29500") if is_script else (served_port,)
+    store = LoopbackStore(folder, serve=rank == 0)
+    # A script that names torchrun's port works there, and so it must here.
+    ports = {"29500", os.environ.get("MASTER_PORT")} if is_script else set()
+    os.environ["MASTER_PORT"] = store.port()
+    ports.add(store.port())
 
     def connect(host: str, port: int, proceed: Callable[[int], dist.Store]) -> dist.Store:
-        if host not in ("127.0.0.1", "localhost") or str(port) not in ports:
+        if host not in (HOST, "localhost") or str(port) not in ports:
             error = ValueError(
                 "init_process_group was pointed at an address where no store is listening, and "
                 "would wait there for 30 minutes. The launcher sets MASTER_ADDR and MASTER_PORT; "
                 "use them as they are."
             )
             raise Refusal("no-store").attach(error)
-        # From torch 2.14, rank 0 serves a store of its own unless these name the one it is given.
-        with _environment(MASTER_ADDR=host, MASTER_PORT=served_port):
-            store = proceed(int(served_port))
-        # Without a fresh prefix, a second group would read the first one's addresses.
-        return dist.PrefixStore(f"attempt{next(attempts)}", store)
+        return store.connect(proceed, host)
 
     torch_private.intercept_store_connection(connect)
 

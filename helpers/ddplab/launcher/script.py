@@ -1,67 +1,127 @@
-"""Running an unmodified torchrun script on recorded ranks."""
+"""What `ddplab run` starts: a script's ranks as torchrun would, or its one main process."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
-from ddplab.launcher import arguments, debugging, interpreter, placement, serialization
-from ddplab.launcher.execution import execute
-from ddplab.launcher.output import StreamedOutput
-from ddplab.launcher.run import Run
+from ddplab.launcher import arguments, debugging, placement, script_source, serialization
+from ddplab.launcher.script_main import run_as_main
 from ddplab.launcher.spec import LaunchSpec
 
+_DEFAULT_WORLD_SIZE = 2
+# What a script that starts its own ranks takes from a rank's environment.
+_FOR_ANY_SCRIPT = ("OMP_NUM_THREADS", "MPLBACKEND", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
-def run_script(
-    script: Path,
-    args: Sequence[str],
-    *,
-    world_size: int,
-    nodes: int = 1,
-    timeout: float | None = None,
-    debug_rank: int | None = None,
-    debug_port: int = 5678,
-    simulated_gpus: int | None = None,
-) -> Run:
-    """Run a script on ranks that are fresh interpreters and see real GPUs, as under torchrun."""
-    if not script.is_file():
-        raise ValueError(f"There is no script {str(script)!r}.")
-    arguments.check_cluster(world_size, nodes, None, simulated_gpus)
-    arguments.check_options(False, timeout)
-    debug = debugging.request(debug_rank, debug_port, world_size)
-    if debug:
-        print(debug.invitation(), flush=True)
+
+@dataclass(frozen=True)
+class Script:
+    """A script and how to run it. None leaves a choice to ddplab."""
+
+    name: str  # a path, or a module's name
+    args: Sequence[str] = ()
+    is_module: bool = False
+    world_size: int | None = None
+    nodes: int = 1
+    own_ranks: bool | None = None
+    timeout: float | None = None
+    debug_rank: int | None = None
+    debug_port: int = 5678
+    simulated_gpus: int | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)  # set by torchrun's options
+
+
+def plan(script: Script) -> tuple[LaunchSpec, list[str]]:
+    """The launch of a script, and what to tell the user before it starts."""
+    root = Path.cwd() if script.is_module else Path(script.name).resolve().parent
+    path = [str(root), *sys.path[0 if sys.flags.safe_path else 1 :]]
+    source = script_source.read(_main_file(script, root, path), root)
+    own_ranks = _has_own_ranks(script, source)
+    world_size = script.world_size
+    if world_size is None:
+        world_size = (script.simulated_gpus or 0) * script.nodes or _DEFAULT_WORLD_SIZE
+    arguments.check_cluster(1 if own_ranks else world_size, 1, None, script.simulated_gpus)
+    arguments.check_options(False, script.timeout)
+    notes = []
+    if script.simulated_gpus:
+        notes.append(
+            f"the GPUs are simulated, {script.simulated_gpus} a node. Everything runs on the CPU, "
+            "so this says nothing about speed or GPU memory."
+        )
+    if own_ranks:
+        environments = [_main_environment(script)]
+        notes.append(_own_ranks_note(script, source))
+        world_size = arguments.MAX_WORLD_SIZE
+    else:
+        arguments.check_cluster(world_size, script.nodes, None, None)
+        environments = [_rank_environment(script, rank, world_size) for rank in range(world_size)]
+    debug = debugging.request(script.debug_rank, script.debug_port, world_size)
+    name = script.name if script.is_module else os.path.abspath(script.name)
+    spec = LaunchSpec(
+        code=serialization.pack_call(run_as_main, (name, script.is_module)).code,
+        environments=environments,
+        nodes=script.nodes,
+        init=False,
+        timeout=script.timeout,
+        debug=debug,
+        is_script=True,
+        own_ranks=own_ranks,
+        has_breakpoint=source.has_breakpoint,
+        simulated_gpus=script.simulated_gpus,
+        path=path,
+        argv=[script.name, *script.args],
+    )
+    return spec, notes
+
+
+def _main_file(script: Script, root: Path, path: list[str]) -> Path:
+    if not script.is_module:
+        if not Path(script.name).is_file():
+            raise ValueError(f"There is no script {script.name!r}.")
+        return Path(script.name).resolve()
+    top = script.name.partition(".")[0]
+    if not top or not (PathFinder.find_spec(top, path) or find_spec(top)):
+        raise ValueError(f"There is no module {script.name!r}.")
+    if script.name.endswith(".py") and Path(script.name).is_file():
+        raise ValueError(f"-m takes a module's name, and {script.name!r} is a file.")
+    base = root.joinpath(*script.name.split("."))
+    return base / "__main__.py" if base.is_dir() else Path(f"{base}.py")
+
+
+def _has_own_ranks(script: Script, source: script_source.ScriptSource) -> bool:
+    if script.own_ranks is not None:
+        return script.own_ranks
+    # A script that can do either is taken for torchrun's, where the user or the source suggests it.
+    meant_for_torchrun = script.world_size not in (None, 1) or not source.starts_them_itself
+    return bool(source.starts_ranks_at) and not (source.reads_rank and meant_for_torchrun)
+
+
+def _own_ranks_note(script: Script, source: script_source.ScriptSource) -> str:
+    if script.nodes != 1:
+        raise ValueError("--nodes can't split the ranks of a script that starts them itself.")
+    where = f" ({source.starts_ranks_at})" if source.starts_ranks_at else ""
+    note = f"the script starts its own ranks{where}, so it runs once, and they are watched."
+    if script.world_size not in (None, 1):
+        note += " It also chooses how many there are."
+    if script.own_ranks is None and source.reads_rank:
+        note += " --no-own-ranks runs it as torchrun would."
+    return note
+
+
+def _main_environment(script: Script) -> dict[str, str]:
+    of_rank = placement.environment(0, 1, 1, gpus=None)
+    shared = {name: of_rank[name] for name in _FOR_ANY_SCRIPT if name in of_rank}
+    address = {name: value for name, value in script.variables.items() if name[:7] == "MASTER_"}
+    return {**os.environ, **shared, **address, "PYTHONUNBUFFERED": "1"}
+
+
+def _rank_environment(script: Script, rank: int, world_size: int) -> dict[str, str]:
     # As under torchrun, which some libraries recognise by the run id.
     elastic = {"TORCHELASTIC_RUN_ID": "ddplab", "TORCHELASTIC_RESTART_COUNT": "0"}
     elastic |= {"TORCHELASTIC_MAX_RESTARTS": "0", "ROLE_NAME": "default"}
-    spec = LaunchSpec(
-        code=serialization.pack_call(_as_main, (os.path.abspath(script),)).code,
-        environments=[
-            placement.environment(rank, world_size, nodes, gpus=None) | elastic
-            for rank in range(world_size)
-        ],
-        nodes=nodes,
-        init=False,
-        timeout=timeout,
-        debug=debug,
-        is_script=True,
-        simulated_gpus=simulated_gpus,
-        path=[str(script.resolve().parent), *sys.path[0 if sys.flags.safe_path else 1 :]],
-        argv=[str(script), *args],
-    )
-    outputs = [StreamedOutput(rank, world_size) for rank in range(world_size)]
-    return execute(spec, [], "spawn", outputs)
-
-
-def _as_main(path: str) -> None:
-    main = vars(sys.modules["__main__"])
-    main["__file__"] = path
-    try:
-        exec(compile(Path(path).read_bytes(), path, "exec"), main)
-        interpreter.run_exit_handlers()
-    except SystemExit as stop:
-        interpreter.run_exit_handlers()
-        if stop.code:
-            raise
-    finally:
-        interpreter.flush_files()
+    elastic |= {"ROLE_RANK": str(rank), "ROLE_WORLD_SIZE": str(world_size)}
+    chosen = {name: value for name, value in script.variables.items() if name != "MASTER_ADDR"}
+    return placement.environment(rank, world_size, script.nodes, gpus=None) | elastic | chosen

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddplab.launcher.debugging import Debugging
+from ddplab.launcher.debugging import Debugging, lift_group_timeouts
 from ddplab.trace.events import Rank
 from ddplab.trace.sites import Source
 
@@ -29,6 +29,8 @@ class LaunchSpec:
     diagnose: bool = True
     debug: Debugging | None = None
     is_script: bool = False
+    own_ranks: bool = False  # the one process is a script's main process, which starts the ranks
+    has_breakpoint: bool = False
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
@@ -37,6 +39,13 @@ class LaunchSpec:
     @property
     def world_size(self) -> int:
         return len(self.environments)
+
+    def prepare_debugging(self, rank: Rank) -> None:
+        """In a rank: see to it that it can be stopped, and can wait for one that is."""
+        if self.debug or self.has_breakpoint:
+            lift_group_timeouts()
+        if self.debug:
+            self.debug.prepare(rank)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,16 @@ class LaunchFolder:
     def port(self) -> Path:
         """Rank 0 writes the store's port here."""
         return self.path / "port"
+
+    @property
+    def console(self) -> Path:
+        """The socket on which a rank's pdb reaches the terminal."""
+        return self.path / "console"
+
+    @property
+    def roster(self) -> Path:
+        """The socket on which the processes that a script starts become its ranks."""
+        return self.path / "roster"
 
     def stack(self, rank: Rank) -> Path:
         """A rank's stack is dumped here when it crashes, or on request."""

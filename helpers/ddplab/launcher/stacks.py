@@ -1,25 +1,46 @@
 """Reading a rank's stack from outside, through faulthandler, which needs no GIL."""
 
+import ast
 import codecs
 import contextlib
+import faulthandler
+import linecache
 import os
 import re
 import signal
 import time
-from collections.abc import Mapping
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ddplab.launcher.spec import LaunchFolder
-from ddplab.trace.events import Rank
+from ddplab.trace.events import Rank, Stopped
+from ddplab.trace.frames import is_ours
+from ddplab.trace.sites import Sites, library_call
 
 DUMP_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def enable(folder: LaunchFolder, rank: Rank) -> None:
+    """In a rank: dump the stack at a crash, and on request."""
+    dumps = os.open(folder.stack(rank), os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(dumps)
+    if DUMP_SIGNAL:
+        faulthandler.register(DUMP_SIGNAL, dumps)
 
 
 def request(folder: LaunchFolder, pids: Mapping[Rank, int]) -> None:
     """Have the ranks dump their stacks, and give them up to a second to do it."""
-    if DUMP_SIGNAL is None:
+    if DUMP_SIGNAL is None or not pids:
         return
     for pid in pids.values():
         with contextlib.suppress(ProcessLookupError):
@@ -33,13 +54,46 @@ def request(folder: LaunchFolder, pids: Mapping[Rank, int]) -> None:
         previous = sizes
 
 
-def read(folder: LaunchFolder, rank: Rank) -> list[tuple[str, int]]:
-    """The main thread's files and lines, innermost first."""
+def read(folder: LaunchFolder, rank: Rank) -> list[Frame]:
+    """The main thread's frames, innermost first."""
     if not folder.stack(rank).exists():
         return []
     dump = folder.stack(rank).read_text(errors="replace")
     main_thread = dump.rpartition("(most recent call first):")[2]  # it is listed last
     return [
-        (_ESCAPE.sub(lambda match: codecs.decode(match[0], "unicode_escape"), file), int(line))
-        for file, line in _FRAME.findall(main_thread)
+        Frame(_unescaped(file), int(line), _unescaped(function))
+        for file, line, function in _FRAME.findall(main_thread)
     ]
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda match: codecs.decode(match[0], "unicode_escape"), text)
+
+
+def stopped_at(stack: Sequence[Frame], seconds: float | None, sites: Sites) -> Stopped:
+    """The event for a rank that was stopped with this stack."""
+    site = sites.innermost(frame[:2] for frame in stack)
+    library = None
+    for end, frame in enumerate(stack, 1):
+        outer = [(inner.file, inner.function) for inner in stack[:end]]
+        if library_call(outer):  # only this frame's file is worth parsing
+            library = library_call([(frame.file, _with_class(frame))])
+            break
+    return Stopped(seconds, site, library)
+
+
+def _with_class(frame: Frame) -> str:
+    """The function's name after its class's, which faulthandler leaves out."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.file)))):
+            if isinstance(node, ast.ClassDef) and node.lineno <= frame.line <= (
+                node.end_lineno or 0
+            ):
+                return f"{node.name}.{frame.function}"
+    return frame.function
+
+
+def text(stack: Sequence[Frame]) -> str:
+    """The stack as Python prints one, without ddplab's frames."""
+    shown = [(*frame, None) for frame in reversed(stack) if not is_ours(frame.file)]
+    return "".join(traceback.format_list(shown))

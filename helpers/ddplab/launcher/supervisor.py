@@ -9,17 +9,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 from ddplab.analysis import Analysis, Analyzer
-from ddplab.analysis.diagnosis import Diagnosis
+from ddplab.analysis.diagnosis import Diagnosis, name_ranks
 from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
-from ddplab.launcher.forked import ForkedProcesses
 from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output
-from ddplab.launcher.spawned import SpawnedRanks
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
-from ddplab.trace.events import Died, Rank, Stopped
+from ddplab.trace.events import Died, Raised, Rank
 from ddplab.trace.pipe import Decoder
 from ddplab.trace.sites import Sites
 
@@ -46,17 +45,41 @@ _GATHER_SECONDS = 0.2
 _SMALL_CHUNK = 1 << 15
 
 
+class Ranks(Protocol):
+    """Processes that can be started, with a pipe each for events and for output, and stopped."""
+
+    def start(self, pipes: list[list[int]]) -> None: ...
+
+    def stop(self) -> list[int | None]:
+        """End them, and return their exit codes."""
+
+
 class Supervisor:
-    """Starts the ranks, reads their events and output, and stops them when the launch is over."""
+    """Starts the ranks, reads their events and output, and stops them when the launch is over.
+
+    While it `is_paused`, someone is at a rank's prompt, and no clock runs. With `whole_stacks`, a
+    failure leaves each rank's in `stacks`.
+    """
 
     def __init__(
-        self, spec: LaunchSpec, folder: LaunchFolder, outputs: Sequence[Output], status: LiveStatus
+        self,
+        spec: LaunchSpec,
+        folder: LaunchFolder,
+        outputs: Sequence[Output],
+        status: LiveStatus | None,
+        is_paused: Callable[[], bool] = lambda: False,
+        whole_stacks: bool = False,
     ) -> None:
         self.analyzer = Analyzer(spec.world_size, spec.diagnose)
-        self._spec = spec
-        self._outputs = outputs
-        self._folder = folder
+        self.spec = spec
+        self.outputs = outputs
+        self.folder = folder
+        self.stacks: dict[Rank, str] = {}
+        self.abandoned = threading.Event()  # set it to end the launch with no diagnosis
         self._status = status
+        self._is_paused = is_paused
+        self._whole_stacks = whole_stacks
+        self._interrupted_after: float | None = None
         self._sites = Sites(spec.sources, spec.cwd)
         self._decoders = [Decoder() for _ in range(spec.world_size)]
         self._chunks: queue.Queue[tuple[Rank, bytes]] = queue.Queue(_CHUNKS_QUEUED)
@@ -65,12 +88,14 @@ class Supervisor:
         self._readers: list[threading.Thread] = []
         self._long_after = math.inf
 
-    def run(self, ranks: ForkedProcesses | SpawnedRanks) -> Analysis:
+    def run(self, ranks: Ranks) -> Analysis:
         """Run the ranks, and return the diagnosis if they fail. No process is left afterwards."""
         try:
             self._start(ranks)
             with self._interrupts_noted():
                 self._follow()
+            if self._whole_stacks and self.analyzer.diagnosis():
+                self._request_stacks()
         finally:
             self._listening = False
             exit_codes = ranks.stop()
@@ -78,16 +103,31 @@ class Supervisor:
                 reader.join(1)  # a process that left the rank's group may hold its pipe
         for rank, known in enumerate(self.analyzer.history.ranks):
             if isinstance(known.ending, Died) and known.ending.code is None:
-                site = self._sites.innermost(stacks.read(self._folder, rank))
+                site = self._sites.innermost(f[:2] for f in stacks.read(self.folder, rank))
                 self.analyzer.add(rank, Died(exit_codes[rank], site))
+            if self._whole_stacks:
+                error = known.ending.traceback if isinstance(known.ending, Raised) else None
+                self.stacks[rank] = error or stacks.text(stacks.read(self.folder, rank))
         return self.analyzer.result()
+
+    def interrupt(self, after: float | None = None) -> None:
+        """Stop the launch as Ctrl-C does, or as a timeout of so many seconds."""
+        self._interrupted_after = after
+        self.interrupted.set()
+
+    def stacks_by_rank(self) -> dict[str, str]:
+        """`stacks`, with the ranks that have the same one named together."""
+        alike: dict[str, list[Rank]] = {}
+        for rank, text in self.stacks.items():
+            alike.setdefault(text, []).append(rank)
+        return {name_ranks(ranks): text for text, ranks in alike.items() if text}
 
     @contextlib.contextmanager
     def _interrupts_noted(self) -> Iterator[None]:
         """Turn Ctrl-C into a request for a diagnosis of where the ranks are."""
         is_main = threading.current_thread() is threading.main_thread()
         is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if not (self._spec.is_script or (is_main and is_usual)):
+        if not (is_main and (self.spec.is_script or is_usual)):
             yield
             return
         previous = signal.signal(signal.SIGINT, lambda *_: self.interrupted.set())
@@ -96,10 +136,10 @@ class Supervisor:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def _start(self, ranks: ForkedProcesses | SpawnedRanks) -> None:
+    def _start(self, ranks: Ranks) -> None:
         pipes: list[list[int]] = []
         try:
-            for rank, output in enumerate(self._outputs):
+            for rank, output in enumerate(self.outputs):
                 pipes.append([self._listen(partial(self._queue, rank)), self._listen(output.add)])
             ranks.start(pipes)
         finally:
@@ -131,20 +171,26 @@ class Supervisor:
     def _follow(self) -> None:
         """Feed the analyzer until the ranks end, the run is lost, or time runs out."""
         ranks = self.analyzer.history.ranks
-        limit: float | None = _STARTUP_SECONDS
+        # The ranks that a script starts itself may do any amount of work before they join.
+        limit = None if self.spec.own_ranks else _STARTUP_SECONDS
         # A rank that is stopped in a debugger looks busy, and may stay so.
-        timeout = None if self._spec.debug else self._spec.timeout
-        since, started = time.monotonic(), False
+        timeout = None if self.spec.debug else self.spec.timeout
+        since = now = time.monotonic()
+        started = False
         lost_since: float | None = None
         while not self._take_events(leisurely=lost_since is None):
-            now = time.monotonic()
+            before, now = now, time.monotonic()
+            if self.abandoned.is_set():
+                return
             if not started and all(known.pid for known in ranks):
                 limit, since, started = timeout, now, True
                 self._long_after = now + _SHORT_LAUNCH_SECONDS
             if self.interrupted.is_set():
                 self._take_events(leisurely=True)
-                return self._give_up(None)
-            if cause := self.analyzer.diagnosis():
+                return self._give_up(self._interrupted_after)
+            if self._is_paused():
+                since, lost_since = since + now - before, None
+            elif cause := self.analyzer.diagnosis():
                 lost_since = lost_since or now
                 if now - lost_since >= self._patience(cause):
                     return
@@ -152,15 +198,16 @@ class Supervisor:
                 return self._give_up(limit)
             else:
                 lost_since = None
-            self._status.update(self.analyzer.history, self._outputs)
+            if self._status:
+                self._status.update(self.analyzer.history, self.outputs)
 
     def _patience(self, cause: Diagnosis) -> float:
         """How many seconds a lost run may go on for, so that its report is whole."""
         history = self.analyzer.history
         busy = not at_rest(history)
-        if busy and self._spec.debug:
+        if busy and self.spec.debug:
             return math.inf
-        if not self._spec.diagnose and any(known.ending == Died() for known in history.ranks):
+        if not self.spec.diagnose and any(known.ending == Died() for known in history.ranks):
             return _LOST_PEER_SECONDS
         if busy:
             return _EXPLANATION_SECONDS if cause.provisional else _STRAGGLER_SECONDS
@@ -181,13 +228,18 @@ class Supervisor:
                 break
         return all(known.ending for known in self.analyzer.history.ranks)
 
-    def _give_up(self, seconds: float | None) -> None:
-        ranks = self.analyzer.history.ranks
+    def _request_stacks(self) -> None:
+        """Of the ranks that are running, and were not asked when they were given up."""
         pids = {
-            rank: known.pid for rank, known in enumerate(ranks) if known.pid and not known.ending
+            rank: known.pid
+            for rank, known in enumerate(self.analyzer.history.ranks)
+            if known.pid and not (known.ending or known.stopped)
         }
-        stacks.request(self._folder, pids)
-        for rank, known in enumerate(ranks):
+        stacks.request(self.folder, pids)
+
+    def _give_up(self, seconds: float | None) -> None:
+        self._request_stacks()
+        for rank, known in enumerate(self.analyzer.history.ranks):
             if not known.ending:
-                stack = stacks.read(self._folder, rank) if rank in pids else ()
-                self.analyzer.add(rank, Stopped(seconds, self._sites.innermost(stack)))
+                stack = stacks.read(self.folder, rank)
+                self.analyzer.add(rank, stacks.stopped_at(stack, seconds, self._sites))

@@ -27,9 +27,9 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     asked = sys.stdin.buffer.read(1)
     processes.kill_tree([psutil.Process(child.pid)])
-    processes.kill_tree(psutil.Process().children())  # the orphans that it adopted
     code = child.wait()
-    processes.reap_children()
+    if sys.platform == "linux":
+        processes.end_children()  # the orphans that it adopted
     if asked:
         LaunchFolder(Path(path)).exit_code(int(rank)).write_text(str(code))
     else:  # the caller is dead

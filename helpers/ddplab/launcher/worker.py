@@ -1,6 +1,5 @@
 """A rank's process: it sets itself up, runs the function, reports, and waits to be killed."""
 
-import faulthandler
 import linecache
 import os
 import sys
@@ -16,10 +15,18 @@ import torch.distributed as dist
 from ddplab.instrument import simulated_gpus
 from ddplab.instrument.endings import ending_of
 from ddplab.instrument.watching import watching
-from ddplab.launcher import debugging, interpreter, processes, rendezvous, serialization
+from ddplab.launcher import (
+    children,
+    debugging,
+    interpreter,
+    pdb_prompt,
+    processes,
+    rendezvous,
+    serialization,
+    stacks,
+)
 from ddplab.launcher.capacity import capacity
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
-from ddplab.launcher.stacks import DUMP_SIGNAL
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import Ending, Rank, Returned, Started
 from ddplab.trace.pipe import PipeSender
@@ -50,32 +57,38 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
     sites = Sites(spec.sources, spec.cwd)
     pid = os.getpid()
     ending: Ending
-    with folder.stack(rank).open("wb") as dumps:
-        faulthandler.enable(dumps)
-        if DUMP_SIGNAL:
-            faulthandler.register(DUMP_SIGNAL, dumps)
-        try:
-            set_up_process(spec, folder, rank)
+    stacks.enable(folder, rank)
+    member = None
+    try:
+        set_up_process(spec, folder, rank)
+        if spec.own_ranks:
+            member = children.Children(folder, is_main=True).member
+            send(Started(pid))
+            ending = _call(spec)
+        else:
             rendezvous.prepare(folder, rank, spec.is_script)
+            if spec.is_script:
+                children.refuse_own_ranks()
             with watching(rank, send, sites, spec.began):
                 send(Started(pid))
-                ending = _call(spec, rank, send, sites)
-        except BaseException as error:
-            ending = ending_of(error, sites)
-        if os.getpid() != pid:  # the function forked, and this is its child
-            os._exit(0)
-        interpreter.flush_c_streams()
-        send(ending)
-        # Leaving now would break the connections of peers that are still working.
-        while True:
-            time.sleep(60)
+                spec.prepare_debugging(rank)
+                if spec.simulated_gpus:
+                    simulated_gpus.simulate(spec.simulated_gpus, send, sites, spec.is_script)
+                ending = _call(spec)
+    except BaseException as error:
+        ending = ending_of(error, sites)
+    if os.getpid() != pid:  # the function forked, and this is its child
+        os._exit(0)
+    interpreter.flush_c_streams()
+    if member:
+        member.end(ending)
+    send(ending)
+    # Leaving now would break the connections of peers that are still working.
+    while True:
+        time.sleep(60)
 
 
-def _call(spec: LaunchSpec, rank: Rank, send: Sender, sites: Sites) -> Returned:
-    if spec.debug:
-        spec.debug.prepare(rank)
-    if spec.simulated_gpus:
-        simulated_gpus.simulate(spec.simulated_gpus, send, sites, spec.is_script)
+def _call(spec: LaunchSpec) -> Returned:
     fn, args, definitions = serialization.unpack_call(spec.code)
     if spec.init and spec.backend == "nccl":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -91,8 +104,12 @@ def set_up_process(spec: LaunchSpec, folder: LaunchFolder, rank: Rank) -> None:
     interpreter.start_afresh(spec.environments[rank], spec.cwd, spec.path, spec.argv)
     if not spec.is_script:  # no exit handlers will run, so temporary files go with the launch
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder.path)
-    if os.environ.get("PYTHONBREAKPOINT") is None:
-        sys.breakpointhook = debugging.refuse_breakpoint
+        # What it starts stays its own while it lives, and no other launch takes it for a stray.
+        processes.adopt_orphans()
+        if os.environ.get("PYTHONBREAKPOINT") is None:
+            sys.breakpointhook = debugging.refuse_breakpoint
+    else:
+        pdb_prompt.install(folder, "the main process" if spec.own_ranks else f"rank {rank}")
     for filename, source in spec.sources.items():
         linecache.cache[filename] = (0, None, list(source.lines), filename)
     if not spec.is_script and spec.world_size > capacity().cores:

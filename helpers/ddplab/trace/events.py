@@ -129,7 +129,7 @@ Error = TypeVar("Error", bound=BaseException)
 class Refusal:
     """Why ddplab itself raised an error in a rank. `gpu` is the one that was asked for."""
 
-    reason: Literal["no-store", "no-such-gpu", "wrong-device-ids", "needs-real-gpu"]
+    reason: Literal["no-store", "no-group", "no-such-gpu", "wrong-device-ids", "needs-real-gpu"]
     gpu: int | None = None
 
     def attach(self, error: Error) -> Error:
@@ -151,6 +151,7 @@ class Raised:
     stack: tuple[SourceLine, ...]
     traceback: str = ""
     refusal: Refusal | None = None
+    library: str | None = None  # the installed library's function that it came from, if any
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,7 @@ class Stopped:
 
     seconds: float | None
     site: SourceLine | None = None  # the line that the rank was at
+    library: str | None = None  # the installed library's function that it was in, if any
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,22 @@
+"""Tracebacks as the user would see them without ddplab."""
+
+import os
+import traceback
+from pathlib import Path
+
+_OURS = str(Path(__file__).parents[1]) + os.sep
+
+
+def is_ours(filename: str) -> bool:
+    """Whether a frame is one of ddplab's, or of the machinery that imports and runs a script."""
+    return filename.startswith((_OURS, "<frozen"))
+
+
+def traceback_text(error: BaseException) -> str:
+    """The error's traceback and those of its causes, without such frames."""
+    whole = traceback.TracebackException.from_exception(error)
+    parts = [whole]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not is_ours(frame.filename)]
+        parts += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
+    return "".join(whole.format())
