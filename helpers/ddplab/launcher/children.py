@@ -4,6 +4,7 @@ import itertools
 import multiprocessing.spawn
 import os
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
@@ -12,7 +13,7 @@ from typing import Any
 
 from ddplab.instrument.endings import ending_of
 from ddplab.instrument.patching import find, patch
-from ddplab.instrument.targets.launching import CREATE_STORE, SPAWN, START_PROCESSES
+from ddplab.instrument.targets.launching import CREATE_STORE, SPAWN
 from ddplab.launcher import interpreter, pdb_prompt
 from ddplab.launcher.joining import Member
 from ddplab.launcher.roster import Batch, Child, Left, Starting
@@ -78,7 +79,6 @@ class Children:
         self._first_pid = os.getpid()
         self._numbers = itertools.count()
         self._latest: dict[Any, Child] = {}  # by what it runs, since a child was last waited for
-        self._at_most: int | None = None
         if is_main:
             self.member.become(Child(self._new_batch(), None, at_most=1))
         else:
@@ -86,19 +86,18 @@ class Children:
         _set_up_children(self._announce)
         _around(BaseProcess, "_bootstrap", self._bootstrap)
         _around(BaseProcess, "join", self._join)
-        for target in START_PROCESSES:
-            patch(target, lambda original: partial(self._start_processes, original))
 
     def _new_batch(self) -> Batch:
         return os.getpid(), next(self._numbers)
 
-    def _start_processes(
-        self, original: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True,
-        *more: Any, **kwargs: Any,
-    ) -> Any:  # fmt: skip
-        alone = os.getpid() == self._main_pid and not self._latest and threading.active_count() == 1
-        self._at_most = nprocs if join and alone else None
-        return original(fn, args, nprocs, join, *more, **kwargs)
+    def _at_most(self) -> int | None:
+        """The `nprocs` of the running `mp.spawn`, if no other process can be started meanwhile."""
+        if os.getpid() == self._main_pid and not self._latest and threading.active_count() == 1:
+            code = find(f"{SPAWN}:start_processes").__code__
+            for frame, _ in traceback.walk_stack(None):
+                if frame.f_code is code and frame.f_locals.get("join"):
+                    return frame.f_locals.get("nprocs")
+        return None
 
     def _announce(self, process: Any) -> _Setup | None:
         member = self.member
@@ -117,7 +116,7 @@ class Children:
         key = getattr(target, "__qualname__", type(process))
         last = self._latest.get(key)
         if _by_spawn(process) and process._args[1] == 0:
-            child = Child(self._new_batch(), 0, by_spawn=True, at_most=self._at_most)
+            child = Child(self._new_batch(), 0, by_spawn=True, at_most=self._at_most())
         elif last is None:
             child = Child(self._new_batch(), 0)
         else:

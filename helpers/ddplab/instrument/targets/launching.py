@@ -7,11 +7,9 @@ SUBPROCESS_HANDLER = (
 
 CREATE_STORE = "torch.distributed.rendezvous:_create_c10d_store"
 SPAWN = "torch.multiprocessing.spawn"
-START_PROCESSES = (f"{SPAWN}:start_processes", "torch.multiprocessing:start_processes")
 
 SIGNATURES = {
     CREATE_STORE: "hostname, port, rank, world_size, ...",
-    **dict.fromkeys(START_PROCESSES, "fn, args, nprocs, join, ..."),
     # torchrun's agent.
     f"{SUBPROCESS_HANDLER}._popen": "self, args, env",
     f"{RENDEZVOUS}:_delay": "seconds",
