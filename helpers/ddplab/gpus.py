@@ -1,4 +1,4 @@
-"""Asking, in a rank, which simulated GPU a tensor or a model is on.
+"""Asking, in a rank of `launch`, which simulated GPU a tensor or a model is on.
 
 Only what was moved has a place. A tensor that is computed or copied from it counts as being on the
 CPU, and so does one that is loaded without `map_location`. `.device` always tells the truth, "cpu".
@@ -7,7 +7,8 @@ CPU, and so does one that is loaded without `map_location`. `.device` always tel
 import torch
 from torch import nn
 
-from ddplab.instrument.simulated_gpus import common_gpu, gpus_of, name_devices
+from ddplab.instrument.simulated_gpus.devices import name_devices
+from ddplab.instrument.simulated_gpus.requests import common_gpu, gpus_of
 
 
 def simulated_gpu(value: torch.Tensor | nn.Module) -> int | None:

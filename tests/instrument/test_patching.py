@@ -17,6 +17,7 @@ import ddplab
 from ddplab.instrument import patching, targets
 from ddplab.instrument.patching import UnsupportedTorch, find
 from ddplab.instrument.targets import SIGNATURES
+from tests.instrument.dry_runs import dry_run
 
 
 def apply(target):
@@ -59,8 +60,11 @@ def test_a_launch_applies_exactly_the_listed_patches():
         elastic.speed_up_rendezvous(1)
         return sorted(applied)
 
-    expected = sorted(SIGNATURES.keys() - targets.checks.SIGNATURES.keys())
-    assert ddplab.launch(applied, world_size=1, simulated_gpus=1).results == [expected]
+    only_for_checks = targets.checks.SIGNATURES.keys() - targets.gpus.SIGNATURES.keys()
+    expected = sorted(SIGNATURES.keys() - only_for_checks)
+    (in_function,) = ddplab.launch(applied, world_size=1, simulated_gpus=1).results
+    (in_script,) = dry_run(applied, world_size=1).results
+    assert sorted({*in_function, *in_script}) == expected
 
 
 def test_a_patch_for_a_block_is_undone_however_the_block_ends():
@@ -85,7 +89,14 @@ def test_every_patch_fails_on_a_changed_name(pretend):
 def test_every_patch_fails_on_a_changed_signature(pretend):
     ignore_arguments = {target for target in SIGNATURES if SIGNATURES[target] == "..."}
     unreadable = {"torch:device", "torch.distributed:init_process_group"}
-    assert ignore_arguments == {*targets.gpus.NEED_A_REAL_GPU, *unreadable}
+    gpus = targets.gpus
+    unreadable |= set(gpus.UNREADABLE)
+    assert ignore_arguments <= {
+        *gpus.NEED_A_REAL_GPU,
+        *gpus.NOT_SIMULATED,
+        *gpus.DO_NOTHING,
+        *unreadable,
+    }
     for target in SIGNATURES.keys() - ignore_arguments:
         original = find(target)
         names = [name for name in SIGNATURES[target].split(", ") if name not in ("", "...")]

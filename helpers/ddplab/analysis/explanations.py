@@ -8,6 +8,21 @@ _NO_SUCH_GPU = (
     "GPUs are numbered from 0 on each node, so choose one by the local rank, and start no "
     "more ranks on a node than it has GPUs."
 )
+_ASKS_FOR_GPU = (
+    "Torch not compiled with CUDA",
+    "_cuda_setDevice",
+    "Found no NVIDIA driver",
+    "No CUDA GPUs",
+    "without ATen_cuda library",
+    "Cannot access accelerator device",
+    "Tried to instantiate dummy base class",
+    "does not match the current compilation's accelerator",
+    "no accelerator support is found",
+    "not linked with support for cuda",
+    "No supported gpu backend found",  # Lightning's
+    "`CUDAAccelerator` can not run on your system",
+)
+_SIMULATE = "To try a script for GPUs without any, use `ddplab run --simulated-gpus N`."
 
 # The first pattern that is found in an error's message applies.
 _EXPLANATIONS = {
@@ -47,7 +62,10 @@ _EXPLANATIONS = {
     r"initialize the default process group twice": (
         "This rank has joined already. launch does that unless it is given init=False."
     ),
-    r"doesn't have (NCCL|MPI) built in": (
+    r"doesn't have NCCL built in|ProcessGroupNCCL is only supported with GPUs": (
+        f'NCCL needs GPUs and a CUDA build of PyTorch. On the CPU, use "gloo". {_SIMULATE}'
+    ),
+    r"doesn't have MPI built in": (
         'This build of PyTorch lacks that backend. On the CPU, use "gloo".'
     ),
     r"Invalid backend|Unknown (c10d )?backend": (
@@ -61,8 +79,21 @@ _EXPLANATIONS = {
         "No CUDA context could be made on that GPU. Look for a missing set_device; `ddplab doctor` "
         "checks exclusive compute mode, MIG and the scheduler's grant."
     ),
-    r"Torch not compiled with CUDA|_cuda_setDevice|Found no NVIDIA driver|No CUDA GPUs": (
-        "This code asks for a GPU, and this process has none."
+    r"Attempting to deserialize object on a CUDA device": (
+        'These tensors were saved from a GPU, and this process has none. Pass map_location="cpu". '
+        + _SIMULATE
+    ),
+    "|".join(_ASKS_FOR_GPU): f"This code asks for a GPU, and this process has none. {_SIMULATE}",
+    r"CUDA_HOME environment variable|No module named '(triton|flash_attn|apex|xformers|cupy)'": (
+        "That is for custom CUDA kernels, which need a real GPU and can't be simulated. For a dry "
+        "run, switch to PyTorch's own operators."
+    ),
+    r"(has no attribute|cannot import name) 'ProcessGroupNCCL'": (
+        "This build of PyTorch lacks NCCL, and NCCL's own options can't be simulated. Leave them "
+        "out for a dry run."
+    ),
+    r"If capturable=True": (
+        "capturable=True is for CUDA graphs, which need a real GPU and can't be simulated."
     ),
     r"SyncBatchNorm (expected input tensor to be on|layers only work with) GPU": (
         "SyncBatchNorm needs GPUs. On the CPU, keep BatchNorm or use GroupNorm."
