@@ -13,17 +13,30 @@ from ddplab.analysis.diagnosis import Diagnosis, name_ranks
 from ddplab.analysis.findings import program_detectors
 from ddplab.analysis.findings.drift import DriftDetector
 from ddplab.analysis.findings.finding import Detector, Finding
+from ddplab.analysis.findings.not_finite import NotFiniteDetector
+from ddplab.analysis.findings.optimizers import OptimizerDetector
 from ddplab.analysis.findings.placement import PlacementDetector
+from ddplab.analysis.findings.random_numbers import RandomNumberDetector
+from ddplab.analysis.findings.unsynced_state import UnsyncedStateDetector
 from ddplab.analysis.history import RunHistory
 from ddplab.trace.codec import Message
 from ddplab.trace.events import Rank, Unwatched
 from ddplab.trace.observations import Observation
 
 _DETECTORS: tuple[type[Detector], ...] = (
+    NotFiniteDetector,
     DriftDetector,
+    UnsyncedStateDetector,
+    OptimizerDetector,
+    RandomNumberDetector,
     *program_detectors.DETECTORS,
     PlacementDetector,
 )
+# A finding is left out where one of these, which says more, has the same cause.
+_EXPLAINED_BY = {
+    "same-random-numbers": {"duplicate-data"},
+    "unsynced-state": {"used-before-wait"},
+}
 
 
 class Analysis(NamedTuple):
@@ -64,6 +77,8 @@ class Analyzer:
     def result(self) -> Analysis:
         history = self.history
         found = [finding for each in self._detectors for finding in each.findings(history)]
+        kinds = {finding.kind for finding in found}
+        found = [finding for finding in found if not kinds & _EXPLAINED_BY.get(finding.kind, set())]
         found.sort(key=lambda finding: finding.level != "bug")
         checked = [text for each in self._detectors for text in each.checked(history)]
         return Analysis(self.diagnosis(), found, checked, self._unwatched())

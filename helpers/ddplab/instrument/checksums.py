@@ -7,9 +7,11 @@ from typing import Any
 import numpy
 import torch
 
+from ddplab.instrument import torch_private
+
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_IN_NUMPY = (torch.float32, torch.int64)
+_SUMMED_TOGETHER = 1 << 21
 _MOST_BYTES = 4096  # of one sample's tensor; a larger one is sampled
 
 
@@ -20,41 +22,68 @@ def is_ordinary(value: Any) -> bool:
     return not (value.is_meta or value.is_nested or value.is_quantized)
 
 
-class ParameterSum:
-    """A parameter's checksum: call it for the sum of the present values' bit patterns.
+def is_readable(tensor: Any) -> bool:
+    """Like `is_ordinary`, for state whose memory may have been freed, as FSDP frees it."""
+    return is_ordinary(tensor) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
 
-    That sum is exact, and so the same in whatever order it is added up.
+
+def of_state(tensors: Sequence[torch.Tensor | None]) -> tuple[int, ...]:
+    """For each parameter or buffer, the sum of its bit patterns, or 0 if it can't be read.
+
+    That sum is exact, and so the same in whatever order it is added up. It takes a few MB at most,
+    and waits for each GPU once.
     """
+    sums = [0] * len(tensors)
+    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for place, tensor in enumerate(tensors):
+        if tensor is None or not is_readable(tensor):
+            continue
+        bits = _bits(tensor)
+        if torch_private.is_in_host_memory(bits):
+            sums[place] = int(numpy.add.reduce(numpy.from_dlpack(bits), None, _wide(bits)))
+        else:
+            by_device.setdefault(bits.device, {})[place] = sum_on_device(bits)
+    for found in by_device.values():
+        for place, value in zip(found, torch.stack([*found.values()]).tolist(), strict=True):
+            sums[place] = value
+    return tuple(sums)
 
-    def __init__(self, parameter: torch.Tensor) -> None:
-        self._parameter = parameter
-        # NumPy's sum is several times faster. The view keeps its memory from being handed out
-        # again, so an equal address means that the parameter hasn't moved.
-        self._view: numpy.ndarray | None = None
-        self._address = 0
 
-    def __call__(self) -> int:
-        parameter = self._parameter
-        if self._view is None or parameter.data_ptr() != self._address:
-            self._view = None
-            if not is_ordinary(parameter) or parameter.element_size() not in _INTEGER_OF_SIZE:
-                return 0
-            data = parameter.data
-            if not (data.is_cpu and data.dtype is torch.float32):
-                return int(data.view(_INTEGER_OF_SIZE[data.element_size()]).sum())
-            self._view, self._address = data.numpy().view(numpy.uint32), data.data_ptr()
-        return int(numpy.add.reduce(self._view, None, numpy.uint32))
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    data = tensor.detach()
+    if data.is_complex():
+        data = torch.view_as_real(data.resolve_conj())
+    return data.view(_INTEGER_OF_SIZE[data.element_size()])
+
+
+def _wide(bits: torch.Tensor) -> type[numpy.integer]:
+    return numpy.int64 if bits.element_size() == 8 else numpy.int32
+
+
+def sum_on_device(bits: torch.Tensor) -> torch.Tensor:
+    """The same sum as a tensor. Narrow integers are widened in parts, to bound the memory."""
+    flat = bits.permute(sorted(range(bits.ndim), key=bits.stride, reverse=True)).reshape(-1)
+    if flat.element_size() >= 4:
+        return flat.sum(dtype=flat.dtype).long()
+    total, widened = flat.new_zeros((), dtype=torch.int32), None
+    for part in flat.split(_SUMMED_TOGETHER):
+        widened = part.int() if widened is None else widened[: len(part)].copy_(part)
+        total += widened.sum(dtype=torch.int32)
+    return total.long()
 
 
 def of_value(value: Any) -> int | None:
     """The checksum of a tensor, an array, a text or a number, and None for anything else."""
     if is_ordinary(value):
-        if value.nbytes < _MOST_BYTES and value.dtype in _IN_NUMPY:  # the same bytes, sooner
-            return zlib.crc32(value.numpy(force=True).tobytes())
-        flat = value.detach().reshape(-1)
-        flat = flat[:: 1 + flat.nbytes // _MOST_BYTES].resolve_conj().cpu()
-        copy = flat.clone(memory_format=torch.contiguous_format)
-        return zlib.crc32(copy.view(torch.uint8).numpy().tobytes()) if len(copy) else 0
+        bits = _bits(value)
+        if not bits.numel():
+            return 0
+        # `Tensor.numpy` would keep the tensor from ever being resized.
+        if torch_private.is_in_host_memory(bits):
+            array = numpy.from_dlpack(bits)
+            stride = 1 + array.nbytes // _MOST_BYTES
+            return zlib.crc32((array if stride == 1 else array.flat[::stride]).tobytes())
+        return of_value(bits.reshape(-1)[:: 1 + bits.nbytes // _MOST_BYTES].cpu())
     if isinstance(value, numpy.ndarray | numpy.generic) and not value.dtype.hasobject:
         return zlib.crc32(value.tobytes())
     if isinstance(value, str | bytes | int | float):

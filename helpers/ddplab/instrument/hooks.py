@@ -14,11 +14,14 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ddplab.instrument import torch_private
 from ddplab.instrument.patching import patch
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import Call, Unwatched
 from ddplab.trace.observations import ModelId
+from ddplab.trace.sites import HIDDEN_FILE
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -39,6 +42,19 @@ class Listeners:
     before_backward: list[Callable[[Sequence[Any]], Any]] = field(default_factory=list)
     # It is over, and synchronised the gradients of this model, if of any.
     after_backward: list[Callable[[ModelId | None], Any]] = field(default_factory=list)
+    # DDP is about to all-reduce this bucket of the rank's own gradients.
+    bucket: list[Callable[[torch.Tensor], Any]] = field(default_factory=list)
+    # A model has been wrapped in DDP; a wrapper's forward pass begins, with these inputs; and a
+    # backward pass has synchronised a model's gradients.
+    wrapped: list[Callable[[ModelId, Any], Any]] = field(default_factory=list)
+    ddp_forward: list[Callable[[ModelId, Any, tuple[Any, ...]], Any]] = field(default_factory=list)
+    synced: list[Callable[[ModelId], Any]] = field(default_factory=list)
+    # A module that no other module is calling is about to run, or has given this output.
+    before_forward: list[Callable[[torch.nn.Module], Any]] = field(default_factory=list)
+    after_forward: list[Callable[[torch.nn.Module, Any], Any]] = field(default_factory=list)
+    # An optimizer is about to take its n-th step, counted from 1, or has taken it.
+    before_step: list[Callable[[torch.optim.Optimizer, int], Any]] = field(default_factory=list)
+    after_step: list[Callable[[torch.optim.Optimizer, int], Any]] = field(default_factory=list)
 
 
 class Watcher:
@@ -49,6 +65,7 @@ class Watcher:
     def __init__(self, send: Sender) -> None:
         self.send = send
         self.is_on = True
+        self.dependents: Sequence[Watcher] = ()  # those that would be misled without this one
 
     def close(self) -> None:
         """Report what is left, as the rank ends."""
@@ -59,15 +76,19 @@ class Watcher:
         """`function`, except that it gives None once this watcher has failed, and never raises."""
 
         def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
-            if self.is_on:
+            if not is_dynamo_compiling() and self.is_on:
                 try:
                     return function(*args, **kwargs)
                 except Exception as error:
-                    self.is_on = False
-                    report_failure(self.send, self.part, error)
+                    self.fail(error)
             return None
 
-        return run
+        return torch_private.outside_dynamo(run)
+
+    def fail(self, error: Exception) -> None:
+        for watcher in (self, *self.dependents):
+            watcher.is_on = False
+        report_failure(self.send, self.part, error)
 
     def hook(
         self,
@@ -83,10 +104,10 @@ class Watcher:
         """
         begin = self.guarded(before)
         end, fail = after and self.guarded(after), failed and self.guarded(failed)
-        is_compiling = torch.compiler.is_compiling
 
         def wrap(original: Any) -> Callable[..., Any]:
             @functools.wraps(original)
+            @hidden
             def hooked(*args: Any, **kwargs: Any) -> Any:
                 if is_compiling() or (token := begin(*args, **kwargs)) is None:
                     return original(*args, **kwargs)
@@ -103,6 +124,18 @@ class Watcher:
             return hooked
 
         patch(target, wrap)
+
+
+def hidden(function: torch_private.Function) -> torch_private.Function:
+    """Hide a function that calls PyTorch for the program from warnings and from `torch.compile`."""
+    function.__code__ = function.__code__.replace(co_filename=HIDDEN_FILE)
+    return torch_private.outside_dynamo(function, with_callees=False)
+
+
+def drop(listeners: list[Any], listener: Any) -> None:
+    """Take a listener off its list, if it is on it."""
+    if listener in listeners:
+        listeners.remove(listener)
 
 
 def report_failure(send: Sender, part: str, error: Exception) -> None:

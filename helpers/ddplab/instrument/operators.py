@@ -63,20 +63,6 @@ def describe(name: str, arguments: dict[str, Any], group: Group) -> dict[str, An
     }
 
 
-def describe_bucket(arguments: dict[str, Any]) -> dict[str, Any]:
-    """`describe` for DDP's own all-reduce of a bucket, which comes in every step and is a sum."""
-    (bucket,) = arguments["tensors"]
-    shapes = (tuple(bucket.shape),)
-    return {
-        "op": "all_reduce",
-        "shapes": shapes,
-        "common_shapes": shapes,
-        "dtype": str(bucket.dtype).removeprefix("torch."),
-        "bytes": bucket.numel() * bucket.element_size(),
-        "reduction": "SUM",
-    }
-
-
 def _tensors(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]

@@ -7,25 +7,26 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ddplab.instrument import operators, stack, torch_private
-from ddplab.instrument.hooks import Listeners
-from ddplab.instrument.patching import patch
+from ddplab.instrument.hooks import Listeners, Watcher, hidden
+from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
+from ddplab.instrument.torch_private import BACKWARD_CODE, BELOW_KERNEL, backward_pass, unbox_group
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import (
+    COMMUNICATION,
     DDP_GRADIENT_SYNC,
     POINT_TO_POINT,
     Call,
     Group,
     Rank,
     Resumed,
-    SourceLine,
     Waiting,
 )
 from ddplab.trace.sites import Sites
@@ -44,25 +45,34 @@ class Membership:
     position: int = 0
 
 
-class Recorder:
+class _Reported(NamedTuple):
+    """A call that is being made. One that is repeated has the `call` of the first of them."""
+
+    index_: int
+    call: Call
+    send_again: Callable[..., None] | None
+
+
+class Recorder(Watcher):
     """The hooks that report a rank's calls and waits. Create one before the rank's first group."""
+
+    part = COMMUNICATION
 
     def __init__(
         self, rank: Rank, send: Sender, sites: Sites, began: float, listeners: Listeners
     ) -> None:
-        # Of a call that is repeated, this gets the first, with that one's counts and time.
-        self.on_call: Callable[[Call], None] = lambda call: None
-        self.before_gradient_wait: Callable[[], None] = lambda: None
+        super().__init__(send)
+        self.synced_steps = 0  # backward passes so far in which DDP synchronised gradients
+        self.default_group: Group | None = None
+        self.clock_offset = time.time() - began - time.perf_counter()
         self._rank = rank
-        self.send = self._send = send
         self._listeners = listeners
         self._send_waiting = send.shorthand(Waiting((), 0), "indices", "time")
         self._send_resumed = send.shorthand(Resumed(0), "time", "complete")
-        self._send_resumed_soon = send.shorthand(Resumed(0), "time", "complete", soon=True)
-        self._repeatable: dict[tuple[Any, ...], tuple[Call, Callable[..., None]]] = {}
+        self._send_resumed_soon = send.shorthand(Resumed(0), "time", soon=True)
+        self._repeatable: dict[tuple[Any, ...], _Reported] = {}
         self._callers = stack.CallerLookup(sites)
         self.site = self._callers.site
-        self._clock_offset = time.time() - began - time.perf_counter()
         self._indices = itertools.count()
         self._generations = 0
         # Holding a group keeps its sockets open after `destroy_process_group`, which would
@@ -72,131 +82,176 @@ class Recorder:
         self._handles: dict[dist.Work, int] = {}
         self._prune_at = _HANDLES_BEFORE_PRUNING
         self._backward_pass = -1
-        self._synced_steps = 0
+        self._backward_caller = 0
+        self._buckets: dict[tuple[Any, ...], tuple[Membership, Callable[..., None]]] = {}
         self._gradient_calls: list[int] = []
         self._calls_from_threads = False
+        self._before_ddp_waits = self.guarded(self._note_ddp_wait)
+        self._after_ddp_waits = self.guarded(lambda: self._send_resumed_soon(self.now()))
 
-        torch_private.intercept_c10d(set(operators.OPERATORS), self._on_operator)
-        torch_private.intercept_group_creation(self._on_group_creation)
-        patch("torch.distributed:Work.wait", self._record_waits)
+        for name in operators.OPERATORS:
+            torch_private.intercept_c10d(name, partial(self._kernel, name))
+        self.hook(NEW_PROCESS_GROUP, self._before_group, self._after_group, self._wait_failed)
+        self.hook("torch.distributed:Work.wait", self._before_wait, self._waited, self._wait_failed)
 
     def now(self) -> float:
         """Seconds since the launch began."""
-        return time.perf_counter() + self._clock_offset
+        return time.perf_counter() + self.clock_offset
 
     def membership(self, process_group: dist.ProcessGroup) -> Membership | None:
         return self._groups.get(process_group)
 
-    def _on_operator(self, name: str, arguments: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-        member = self._groups.get(torch_private.unbox_group(arguments["process_group"]))
+    def _kernel(self, name: str, redispatch: Any, parameters: list[str]) -> Callable[..., Any]:
+        before, after = self.guarded(self._before_call), self.guarded(self._after_call)
+        known_bucket, resume = self.guarded(self._report_known_bucket), self.guarded(self._resume)
+        may_be_bucket, blocks = name == "allreduce_", name == "monitored_barrier_"
+
+        @hidden
+        def kernel(keys: Any, *args: Any) -> Any:
+            if may_be_bucket and known_bucket(sys._getframe().f_back, args):
+                return redispatch(keys & BELOW_KERNEL, *args)
+            arguments = dict(zip(parameters, args, strict=False))
+            token, complete = before(name, arguments), False
+            try:
+                result, complete = redispatch(keys & BELOW_KERNEL, *args), True
+            finally:
+                if token and blocks:
+                    resume(complete)
+            if token and (work := after(*token, arguments, result)):
+                work.wait()  # DDP waits next, but in C++, where the wait can't be seen
+            return result
+
+        return torch_private.outside_dynamo(kernel)
+
+    def _report_known_bucket(self, frame: Any, args: tuple[Any, ...]) -> bool:
+        """The short way for what comes in every step: DDP's own all-reduce of a bucket."""
+        by_ddp = frame is None or frame.f_code is BACKWARD_CODE  # on a GPU there is no frame
+        if not by_ddp or self._listeners.bucket or not self._note_gradient_sync():
+            return False
+        if not (known := self._buckets.get(self._bucket_key(args[0][0], args[1]))):
+            return False
+        member, send_again = known
+        member.position += 1
+        self._gradient_calls.append(index := next(self._indices))
+        send_again(index, member.position, self.synced_steps, self.now())
+        return True
+
+    def _bucket_key(self, bucket: Any, boxed_group: Any) -> tuple[Any, ...]:
+        return self._backward_caller, unbox_group(boxed_group), bucket.numel(), bucket.dtype
+
+    def _before_call(
+        self, name: str, arguments: dict[str, Any]
+    ) -> tuple[_Reported, stack.Caller] | None:
+        member = self._groups.get(unbox_group(arguments["process_group"]))
         if member is None:  # not made by init_process_group or new_group: its members are unknown
-            return proceed()
-        site, origin, ddp_caller = self._callers.here()
-        if origin == DDP_GRADIENT_SYNC:
-            self._note_gradient_sync()
-        if ddp_caller == DDP_GRADIENT_SYNC and name == "allreduce_":
-            fields = operators.describe_bucket(arguments)
-        else:
-            fields = operators.describe(name, arguments, member.group)
+            return None
+        caller = self._callers.here()
+        syncing = caller.origin == DDP_GRADIENT_SYNC and self._note_gradient_sync()
+        fields = operators.describe(name, arguments, member.group)
         position = 0
         if fields["op"] not in POINT_TO_POINT:
             position = member.position = member.position + 1
-        index = self._report(member, position, site, origin, fields)
-        call = self._latest
-
+        reported = self._report(member, position, caller, fields)
+        if syncing and name == "allreduce_":
+            bucket = arguments["tensors"][0]
+            for listener in self._listeners.bucket[:]:
+                listener(bucket)
+            if caller.ddp_caller and reported.send_again:
+                key = self._bucket_key(bucket, arguments["process_group"])
+                self._buckets[key] = member, reported.send_again
         if name == "monitored_barrier_":  # the one operator that blocks and returns no handle
-            with self._waiting(index):
-                return proceed()
-        result = proceed()
-        boxed = result[-1] if isinstance(result, tuple) else result
-        if origin == DDP_GRADIENT_SYNC:
-            self._gradient_calls.append(index)
-        elif boxed is not None and (work := torch_private.unbox_work(boxed)):  # NCCL may give none
-            self._remember(work, index)
-            if ddp_caller:
-                work.wait()  # DDP waits next, but in C++, where the wait can't be seen
-        if not ddp_caller and origin != DDP_GRADIENT_SYNC:
-            for listener in self._listeners.call:
-                listener(
-                    call, arguments, None if boxed is None else torch_private.unbox_work(boxed)
-                )
-        return result
+            self._wait_for(reported.index_)
+        return reported, caller
 
-    def _on_group_creation(
-        self, name: str, place: int | None, size: int, ranks: list[int], proceed: Callable[[], Any]
-    ) -> Any:
+    def _after_call(
+        self, reported: _Reported, caller: stack.Caller, arguments: dict[str, Any], result: Any
+    ) -> dist.Work | None:
+        """Note the call's handle, and return it if DDP is about to wait for it."""
+        if caller.origin == DDP_GRADIENT_SYNC:
+            self._gradient_calls.append(reported.index_)
+            return None
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if boxed is None else torch_private.unbox_work(boxed)  # NCCL may give none
+        if work:
+            self._remember(work, reported.index_)
+        if caller.ddp_caller:
+            return work
+        for listener in self._listeners.call[:]:
+            listener(reported.call, arguments, work)
+        return None
+
+    def _before_group(
+        self, size: int, place: int | None, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> Membership | None:
         if size < 0:  # MPI, which assigns the ranks itself
-            return proceed()
-        if not ranks:
-            self._generations += 1
+            return None
+        name = args[2] if len(args) > 2 else kwargs["group_name"]
+        self._generations += not ranks
         member = Membership(Group(name, tuple(ranks or range(size)), self._generations - 1))
         fields = {"op": "new_group"} if ranks else {"op": "init_process_group", "peer": place}
-        with self._waiting(self._report(member, 0, self.site(), None, fields)):
-            created = proceed()
+        if not ranks:
+            self.default_group = member.group
+        caller = self._callers.here()._replace(origin=None)
+        self._wait_for(self._report(member, 0, caller, fields).index_)
+        return member
+
+    def _after_group(self, member: Membership, created: tuple[Any, Any]) -> None:
+        self._resume(True)
         if isinstance(created[0], dist.ProcessGroup):
             self._groups[created[0]] = member
-        return created
 
     def _report(
-        self,
-        member: Membership,
-        position: int,
-        site: SourceLine | None,
-        origin: str | None,
-        fields: Mapping[str, Any],
-    ) -> int:
-        in_backward = torch_private.backward_pass() != -1
+        self, member: Membership, position: int, caller: stack.Caller, fields: Mapping[str, Any]
+    ) -> _Reported:
+        site, origin, _, library = caller
+        in_backward = backward_pass() != -1
         if not in_backward and threading.current_thread() is not threading.main_thread():
             self._calls_from_threads = True
         if origin is None and (error := sys.exception()):
             origin = f"while handling {type(error).__name__}: {error}".splitlines()[0][:200]
         index = next(self._indices)
-        key = (member, id(site), origin, in_backward, *fields.values())  # `Sites` keeps each site
-        if known := self._repeatable.get(key):
-            call, send_again = known
-            send_again(index, position, self._synced_steps, self.now())
-        else:
-            call = Call(
-                rank=self._rank,
-                index=index,
-                group=member.group,
-                position=position,
-                site=site,
-                origin=origin,
-                in_backward=in_backward,
-                synced_steps=self._synced_steps,
-                start=self.now(),
-                **fields,
-            )
-            if len(self._repeatable) < _REPEATABLE_CALLS:
-                self._repeatable[key] = (
-                    call,
-                    self._send.shorthand(call, "index", "position", "synced_steps", "start"),
-                )
-            self._send(call)
-        self.on_call(call)
-        self._latest: Call = call
-        return index
+        # `Sites` keeps each site, so its id stays its own.
+        key = (member, id(site), origin, library, in_backward, *fields.values())
+        if (known := self._repeatable.get(key)) and known.send_again:
+            known.send_again(index, position, self.synced_steps, self.now())
+            return _Reported(index, known.call, known.send_again)
+        call = Call(
+            rank=self._rank,
+            index=index,
+            group=member.group,
+            position=position,
+            site=site,
+            origin=origin,
+            library=library,
+            in_backward=in_backward,
+            synced_steps=self.synced_steps,
+            start=self.now(),
+            **fields,
+        )
+        reported = _Reported(index, call, None)
+        if len(self._repeatable) < _REPEATABLE_CALLS:
+            again = self.send.shorthand(call, "index", "position", "synced_steps", "start")
+            reported = self._repeatable[key] = _Reported(index, call, again)
+        self.send(call)
+        return reported
 
-    def _note_gradient_sync(self) -> None:
-        """Arrange to report DDP's wait for its gradients, at the end of this backward pass.
+    def _note_gradient_sync(self) -> bool:
+        """Arrange to report DDP's wait at the end of this backward pass. False outside one.
 
         DDP waits in a callback that it queues after its last bucket. Ours is queued first, and
         queues another, so the pair brackets that wait.
         """
-        backward_pass = torch_private.backward_pass()
-        if backward_pass in (-1, self._backward_pass):
-            return
-        self._backward_pass = backward_pass
-        self._synced_steps += 1
-        self._gradient_calls = []
+        current = backward_pass()
+        if current not in (-1, self._backward_pass):
+            self._backward_pass, self._backward_caller = current, id(self.site())
+            self.synced_steps += 1
+            self._gradient_calls = []
+            torch_private.after_backward(self._before_ddp_waits)
+        return current != -1
 
-        def before_ddp_waits() -> None:
-            self.before_gradient_wait()
-            self._send_waiting(tuple(self._gradient_calls), self.now())
-            torch_private.after_backward(lambda: self._send_resumed_soon(self.now(), True))
-
-        torch_private.after_backward(before_ddp_waits)
+    def _note_ddp_wait(self) -> None:
+        self._send_waiting(tuple(self._gradient_calls), self.now())
+        torch_private.after_backward(self._after_ddp_waits)
 
     def _remember(self, work: dist.Work, index: int) -> None:
         if len(self._handles) >= self._prune_at:
@@ -205,28 +260,25 @@ class Recorder:
             self._prune_at = 2 * len(self._handles) + _HANDLES_BEFORE_PRUNING
         self._handles[work] = index
 
-    def _record_waits(self, wait: Any) -> Callable[..., bool]:
-        def recorded_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-            for listener in self._listeners.wait:
-                listener(work)
-            index = self._handles.pop(work, None)
-            # A wait with a time limit ends by itself, so it is never part of a deadlock.
-            if index is None or any((*args, *kwargs.values())):
-                return wait(work, *args, **kwargs)
-            with self._waiting(index):
-                return wait(work, *args, **kwargs)
+    def _before_wait(self, work: dist.Work, *args: Any, **kwargs: Any) -> int | None:
+        for listener in self._listeners.wait[:]:
+            listener(work)
+        index = self._handles.pop(work, None)
+        # A wait with a time limit ends by itself, so it is never part of a deadlock.
+        if index is None or any((*args, *kwargs.values())):
+            return None
+        self._wait_for(index)
+        return index
 
-        return recorded_wait
+    def _wait_for(self, index: int) -> None:
+        if not self._calls_from_threads:  # one thread's wait says nothing about the whole rank
+            self._send_waiting((index,), self.now())
 
-    @contextmanager
-    def _waiting(self, index: int) -> Iterator[None]:
-        if self._calls_from_threads:  # one thread's wait says nothing about the whole rank
-            yield
-            return
-        self._send_waiting((index,), self.now())
-        complete = False
-        try:
-            yield
-            complete = True
-        finally:
-            self._send_resumed(self.now(), complete)
+    def _waited(self, token: Any, result: Any) -> None:
+        self._resume(True)
+
+    def _wait_failed(self, token: Any, error: BaseException) -> None:
+        self._resume(False)
+
+    def _resume(self, complete: bool) -> None:
+        self._send_resumed(self.now(), complete)

@@ -14,10 +14,9 @@ import torch
 from ddplab.instrument.torch_private import DDP_CALLERS
 from ddplab.trace import events
 from ddplab.trace.events import SourceLine
-from ddplab.trace.sites import Sites, is_users
+from ddplab.trace.sites import Sites, is_ours, is_users, library_call
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STACKS_KEPT = 2000
 
 # Parts of a path under torch/, and the feature that lives there.
@@ -36,6 +35,7 @@ class Caller(NamedTuple):
     site: SourceLine | None
     origin: str | None  # the PyTorch feature between the user's line and the call
     ddp_caller: str | None  # which part of DDP's C++ code is making the call, if it is
+    library: str | None  # the installed library's function between the user's line and PyTorch
 
 
 class CallerLookup:
@@ -78,13 +78,14 @@ class CallerLookup:
         for frame in takewhile(in_torch, frames):
             origin = _feature(frame.f_code.co_filename, frame.f_code.co_name) or origin
         lines = ((frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames)
-        return Caller(self._sites.innermost(lines), origin, ddp_caller)
+        library = library_call((f.f_code.co_filename, f.f_code.co_qualname) for f in frames)
+        return Caller(self._sites.innermost(lines), origin, ddp_caller, library)
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     """The stack outside ddplab, innermost first."""
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_OURS):
+        if not is_ours(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 

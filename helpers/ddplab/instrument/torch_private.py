@@ -1,9 +1,8 @@
 """The private names of PyTorch that ddplab uses, and interceptors for its private functions."""
 
-import functools
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,8 +13,17 @@ from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
 from ddplab.instrument.targets.training import DDP
 from ddplab.trace import events
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _BACKEND_SELECT = find("torch:_C.DispatchKey.BackendSelect")
-_BELOW_BACKEND_SELECT = find("torch:_C._dispatch_keyset_full_after")(_BACKEND_SELECT)
+BELOW_KERNEL = find("torch:_C._dispatch_keyset_full_after")(_BACKEND_SELECT)
+_FRAME_ACTION = find("torch:_C._dynamo.eval_frame._FrameAction")
+_FRAME_STRATEGY = find("torch:_C._dynamo.eval_frame._FrameExecStrategy")
+_set_frame_strategy = find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")
+_CPU = find("torch:_C.DispatchKey.CPU")
+_dispatch_keys = find("torch:_C._dispatch_keys")
+_dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
+_function_transform = find("torch:_C._functorch.peek_interpreter_stack")
 _library = torch.library.Library("c10d", "IMPL")
 
 # The id of the backward pass that this thread is in, or -1.
@@ -30,6 +38,9 @@ unbox_work: Callable[[Any], dist.Work] = find("torch.distributed:Work.unbox")
 version: Callable[[torch.Tensor], int] = find("torch:Tensor._version.__get__")
 # The index in an argument of `torch.cuda.set_device`, or the error that it raises.
 cuda_index: Callable[[Any], int] = find("torch.cuda:_get_device_index")
+
+# The innermost Python code while a backward pass runs on the CPU.
+BACKWARD_CODE = find("torch.autograd.graph:_engine_run_backward").__code__
 
 # The Python function that is running when DDP's C++ code issues a collective.
 DDP_CALLERS = {
@@ -46,28 +57,25 @@ DDP_CALLERS = {
 # Imported by the first optimizer, DDP model or sharded checkpoint of a process, which is slow.
 LAZY_MODULES = ("torch._dynamo", "torch.profiler._cupti_monitor", "torch.distributed.checkpoint")
 
-Interceptor = Callable[[str, dict[str, Any], Callable[[], Any]], Any]
+
+def outside_dynamo(function: Function, with_callees: bool = True) -> Function:
+    """Keep `torch.compile` from taking a function of ours, as it starts, for one to compile."""
+    callees = _FRAME_ACTION.SKIP if with_callees else _FRAME_ACTION.DEFAULT
+    _set_frame_strategy(function.__code__, _FRAME_STRATEGY(_FRAME_ACTION.SKIP, callees))
+    return function
 
 
-def intercept_c10d(names: set[str], interceptor: Interceptor) -> None:
-    """Route the named operators through `interceptor(name, arguments, proceed)`.
+def intercept_c10d(name: str, make_kernel: Callable[[Callable[..., Any], list[str]], Any]) -> None:
+    """Give an operator the kernel `make_kernel(redispatch, parameter_names)`.
 
     A dispatcher kernel sees the calls that DDP makes from C++, which a patch of
-    `torch.distributed` would miss.
+    `torch.distributed` would miss. It goes on with `redispatch(keys & BELOW_KERNEL, *args)`.
     """
-
-    def make_kernel(name: str, redispatch: Any, parameters: list[str]) -> Callable[..., Any]:
-        redispatch = gloo_race.avoiding(name, redispatch)
-
-        def kernel(keys: Any, *args: Any) -> Any:
-            arguments = dict(zip(parameters, args, strict=False))
-            below = keys & _BELOW_BACKEND_SELECT
-            return interceptor(name, arguments, lambda: redispatch(below, *args))
-
-        return kernel
-
-    for name in names:
-        patch_operator(name, _library, functools.partial(make_kernel, name))
+    patch_operator(
+        name,
+        _library,
+        lambda redispatch, names: make_kernel(gloo_race.avoiding(name, redispatch), names),
+    )
 
 
 def reduction_name(boxed: Any) -> str:
@@ -113,12 +121,30 @@ def replace_group_timeouts(timeout: timedelta) -> None:
     )
 
 
-def intercept_backward(interceptor: Callable[[Callable[[], Any]], Any]) -> None:
-    """Route `backward` and `autograd.grad` through `interceptor(proceed)`."""
-    patch(
-        "torch.autograd:_engine_run_backward",
-        lambda run: lambda *args, **kwargs: interceptor(functools.partial(run, *args, **kwargs)),
-    )
+def is_traced() -> bool:
+    """Whether something notes or transforms each operation, so that one of ours would count."""
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(capturing or torch.jit.is_tracing() or _dispatch_modes() or _function_transform())
+
+
+def is_in_host_memory(tensor: torch.Tensor) -> bool:
+    """`is_cpu`, whatever simulated GPUs make a tensor say."""
+    return _dispatch_keys(tensor).has(_CPU)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def comm_hooks(wrapper: torch.nn.Module) -> list[Any]:
+    """The communication hooks that were registered on a DDP wrapper."""
+    return [hook for hook, _ in vars(wrapper)["_comm_hooks"]]
+
+
+def is_normalization(module: torch.nn.Module) -> bool:
+    """Whether a module's buffers are the running statistics of BatchNorm or InstanceNorm."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
 def has_parts(module: torch.nn.Module) -> bool:

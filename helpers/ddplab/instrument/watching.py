@@ -2,14 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from ddplab.instrument import program_watchers
 from ddplab.instrument.hooks import Listeners, Watcher, report_failure
-from ddplab.instrument.observer import Observer
+from ddplab.instrument.models import ModelWatcher
+from ddplab.instrument.not_finite import NotFiniteWatcher
+from ddplab.instrument.optimizer_use import OptimizerWatcher
+from ddplab.instrument.phases import PhaseWatcher
+from ddplab.instrument.random_states import RandomStateWatcher
 from ddplab.instrument.recorder import Recorder
+from ddplab.instrument.replicas import ReplicaWatcher
+from ddplab.instrument.unwrapped import UnwrappedStateWatcher
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import Rank
 from ddplab.trace.sites import Sites
+
+_Kind = TypeVar("_Kind", bound=Watcher)
 
 
 @contextmanager
@@ -20,16 +29,28 @@ def watching(rank: Rank, send: Sender, sites: Sites, began: float) -> Iterator[N
     """
     listeners = Listeners()
     recorder = Recorder(rank, send, sites, began, listeners)
-    observer = Observer(recorder, listeners)
     watchers: list[Watcher] = []
-    for kind in program_watchers.WATCHERS:
+
+    def start(kind: type[_Kind], *more: Watcher) -> _Kind | None:
+        arguments: list[Any] = [recorder, listeners, *more]
         try:
-            watchers.append(kind(recorder, listeners))
+            watchers.append(watcher := kind(*arguments))
         except Exception as error:
             report_failure(send, kind.part, error)
+            return None
+        return watcher
+
+    if phases := start(PhaseWatcher):
+        for kind in (ReplicaWatcher, NotFiniteWatcher, RandomStateWatcher):
+            start(kind)
+        for other in program_watchers.WATCHERS:
+            start(other)
+        if models := start(ModelWatcher):
+            users = [start(UnwrappedStateWatcher, models), start(OptimizerWatcher, models)]
+            models.dependents = [user for user in users if user]
+        recorder.dependents = phases.dependents = watchers
     try:
         yield
     finally:
         for watcher in watchers:
             watcher.guarded(watcher.close)()
-        observer.close()

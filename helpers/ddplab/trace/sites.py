@@ -14,6 +14,10 @@ _OURS = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
+# The file name of a function of ours that stands between the program and PyTorch. `warnings` and
+# `logging` pass over a frame whose name has these two words, as they look for the line to blame.
+HIDDEN_FILE = "<frozen ddplab, hidden as importlib._bootstrap is>"
+
 # Folders whose code is not the user's, even where it is not installed: a check's, for example.
 LIBRARY_FOLDERS: set[str] = set()
 
@@ -37,6 +41,10 @@ def _distance(filename: str) -> int:
     if filename.startswith(tuple(LIBRARY_FOLDERS)):
         return 1
     return 2 if filename.startswith(_STANDARD_LIBRARY) else 0
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith((_OURS, HIDDEN_FILE))
 
 
 @cache

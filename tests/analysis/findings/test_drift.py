@@ -70,6 +70,7 @@ def test_an_update_on_one_rank_only(by_hand):
     def main():
         model, optimizer = wrapped()
         for _ in range(3):
+            optimizer.zero_grad()
             model(torch.randn(4, 3)).sum().backward()
             if dist.get_rank() == 0 and by_hand:
                 model.module[0].bias.data -= 0.1
@@ -108,3 +109,58 @@ def test_a_failed_run_keeps_its_findings_and_diagnose_false_has_none():
 
     assert [finding.kind for finding in failure(main).run.findings] == [KIND]
     assert failure(main, diagnose=False).run.findings == []
+
+
+@pytest.mark.parametrize(
+    ("first_bad", "steps", "when"),
+    [(32, 70, "after step 32"), (43, 70, "in one of steps 41 to 44"), (68, 70, "steps 65 to 70")],
+)
+@pytest.mark.parametrize("ending", ["return", "load on one rank"])
+def test_drift_between_examined_steps_is_caught_and_dated_truthfully(
+    first_bad, steps, when, ending
+):
+    def main():
+        model, optimizer = wrapped()
+        for number in range(1, steps + 1):
+            step(model.module if number == first_bad else model, optimizer)
+        if ending != "return" and dist.get_rank() == 0:
+            model.module.load_state_dict(network().state_dict())
+
+    text = only_finding(main, KIND)
+    assert f"{when}:" in text
+    assert "Call the wrapper" in text
+
+
+def test_a_long_healthy_run_says_how_many_steps_were_compared():
+    def main():
+        model, optimizer = wrapped()
+        for _ in range(70):
+            step(model, optimizer)
+
+    run = launch(main)
+    assert run.findings == run.unwatched == []
+    assert "the replicas' parameters, after 41 of 70 steps" in run.checked  # 32, 8 and the last
+
+
+def test_a_layer_that_is_unfrozen_after_wrapping_is_named():
+    (finding,) = run_case("unfreeze_after_wrap").findings
+    assert (finding.kind, finding.level) == (KIND, "bug")
+    assert "after step 4" in finding.cause
+    assert "`0.weight` was frozen when DDP was built" in finding.advice
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")  # from importing torch.distributed.optim
+def test_local_sgd_is_only_a_caution():
+    def by_hand():
+        model, optimizer = wrapped()
+        for number in range(1, 8):
+            with model.no_sync():
+                step(model, optimizer)
+            if number == 5:
+                for parameter in model.parameters():
+                    dist.all_reduce(parameter.data, dist.ReduceOp.AVG)
+
+    for run in (run_case("ok_local_sgd"), launch(by_hand)):
+        (finding,) = run.findings
+        assert (finding.kind, finding.level) == (KIND, "caution")
+        assert "local SGD" in finding.advice

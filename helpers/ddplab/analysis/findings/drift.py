@@ -1,89 +1,107 @@
-"""Replicas that have drifted apart, found by comparing their checksums at the same moments."""
+"""Replicas of a model in DDP that have drifted apart."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 from ddplab.analysis.diagnosis import Evidence, merged, name_ranks
-from ddplab.analysis.findings.finding import Detector, Finding
+from ddplab.analysis.findings.finding import Detector, Finding, Level
+from ddplab.analysis.findings.moments import Comparison, Moments
 from ddplab.analysis.history import RunHistory
+from ddplab.analysis.words import counted
 from ddplab.trace.events import Rank
-from ddplab.trace.observations import Checksums, ModelId, Wrapped
+from ddplab.trace.observations import Averaged, Checksums, ModelId, Unfrozen, Wrapped
 
-# Some moments never get every rank's report, as under Join. The earliest are kept for good,
-# because ranks that never synchronise can be any distance apart.
-_MOMENTS_KEPT, _EARLIEST_KEPT = 2000, 100
+_NOT_AVERAGED = (
+    "Call the wrapper, not model.module or the model that was wrapped; leave no_sync() before the "
+    "last pass; and see that every parameter is used."
+)
+_LOCAL_STEP = "a learning rate, a clipping factor or an optimizer state that differs by rank"
+_LOCAL_CHANGE = "a load, an initialisation or an update that only some ranks make"
 
 
 class DriftDetector(Detector):
-    """Compares the ranks' checksums of each model, and remembers when they began to differ.
+    """Compares the ranks' checksums of each model in DDP."""
 
-    Replicas that become equal again are no finding: sharded optimizers and averaging do that.
-    """
-
-    reads = (Wrapped, Checksums)
+    reads = (Wrapped, Unfrozen, Averaged, Checksums)
 
     def __init__(self) -> None:
         self._names: dict[ModelId, tuple[str, ...]] = {}
-        self._waiting: dict[tuple[ModelId, tuple[int, int] | None], dict[Rank, Checksums]] = {}
-        self._since: dict[ModelId, dict[Rank, Checksums]] = {}
+        self._unfrozen: dict[ModelId, set[str]] = {}
+        self._averaged: set[ModelId] = set()
+        self._moments = Moments()
 
-    def add(self, rank: Rank, event: Wrapped | Checksums) -> None:
-        if isinstance(event, Wrapped):
-            self._names[event.model] = event.parameter_names
-            return
-        key = (event.model, event.moment)
-        reports = self._waiting.setdefault(key, {})
-        reports[rank] = event
-        if len(reports) == len(event.model[0].ranks):
-            del self._waiting[key]
-            if len({report.values for report in reports.values()}) == 1:
-                self._since.pop(event.model, None)
-            elif event.moment:  # when training is over, a rank may do as it likes with its copy
-                self._since.setdefault(event.model, reports)
-        elif len(self._waiting) > _MOMENTS_KEPT:
-            del self._waiting[next(islice(self._waiting, _EARLIEST_KEPT, None))]
+    def add(self, rank: Rank, event: Wrapped | Unfrozen | Averaged | Checksums) -> None:
+        match event:
+            case Checksums() if event.model in self._names:
+                self._moments.add(rank, event)
+            case Wrapped():
+                self._names[event.model] = event.parameter_names
+            case Unfrozen():
+                self._unfrozen.setdefault(event.model, set()).update(event.parameter_names)
+            case Averaged():
+                self._averaged.add(event.model)
 
-    def findings(self, history: RunHistory) -> Iterator[Finding]:
-        for model, reports in self._since.items():
-            yield _finding(self._names[model], reports)
+    def findings(self, history: RunHistory) -> list[Finding]:
+        comparisons = self._moments.comparisons.items()
+        found = [self._finding(model, known) for model, known in comparisons if known.apart]
+        return sorted(found, key=lambda finding: finding.ranks)
 
+    def checked(self, history: RunHistory) -> Iterator[str]:
+        comparisons = self._moments.comparisons
+        shared = [known for model, known in comparisons.items() if len(model[0].ranks) > 1]
+        if longest := max(shared, key=lambda known: known.last_step, default=None):
+            steps = counted(longest.last_step, "step")
+            if longest.compared_steps < longest.last_step:
+                steps = f"{longest.compared_steps} of {steps}"
+            yield f"the replicas' parameters, after {steps}"
 
-def _finding(names: tuple[str, ...], reports: dict[Rank, Checksums]) -> Finding:
-    lowest = min(reports)
-    by_parameter = zip(*(report.values for report in reports.values()), strict=False)
-    differing = [
-        name for name, sums in zip(names, by_parameter, strict=False) if len(set(sums)) > 1
-    ]
-    others = [rank for rank, report in reports.items() if report.values != reports[lowest].values]
-    steps = max(report.steps for report in reports.values())
-    when = f"after step {steps}" if steps else "before the first step"
-    if not all(report.synced for report in reports.values()):
-        advice = (
-            "DDP didn't average the gradients for that step. Call the wrapper, not model.module "
-            "or the model that was wrapped; leave no_sync() before the last pass; and see that "
-            "every parameter is used."
+    def _finding(self, model: ModelId, known: Comparison) -> Finding:
+        reports = known.apart or {}
+        lowest = min(reports)
+        differing = [self._names[model][place] for place in known.differing(reports)]
+        others = [rank for rank, own in reports.items() if own.values != reports[lowest].values]
+        level, advice = self._explanation(model, known, differing)
+        more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
+        evidence = {
+            rank: Evidence((rank,), f"step {report.steps}", report.site)
+            for rank, report in reports.items()
+            if report.site
+        }
+        return Finding(
+            "replicas-diverged",
+            tuple(reports),
+            f"The replicas drifted apart {known.when()}: on {name_ranks(others)}, "
+            f"`{differing[0]}`{more} differed from rank {lowest}'s.",
+            merged(evidence),
+            advice,
+            level,
         )
-    elif reports[lowest].after_step:
-        advice = (
-            "The gradients were averaged, so something local followed. Look for a learning rate, "
-            "a clipping factor or an optimizer state that differs by rank."
+
+    def _explanation(
+        self, model: ModelId, known: Comparison, differing: list[str]
+    ) -> tuple[Level, str]:
+        first = next(iter((known.apart or {}).values()))
+        if unfrozen := [name for name in differing if name in self._unfrozen.get(model, ())]:
+            return "bug", (
+                f"`{unfrozen[0]}` was frozen when DDP was built, so its gradient is never "
+                "averaged. Wrap the model again after you unfreeze it."
+            )
+        if model in self._averaged or known.reunions > 1:
+            seen = "The program averages them now and then"
+            if known.reunions > 1:
+                seen = f"They had become equal again {known.reunions} times before"
+            return "caution", (
+                f"{seen}, as in local SGD, so this may be meant. They differed when training "
+                "ended: average them once more before you save or evaluate one."
+            )
+        if not all(report.synced for report in (known.apart or {}).values()):
+            which = "one of those steps" if first.steps > known.equal_after + 1 else "that step"
+            return "bug", f"DDP didn't average the gradients for {which}. {_NOT_AVERAGED}"
+        if first.steps > known.equal_after + 1:
+            return "bug", f"Look for {_LOCAL_CHANGE}, or for {_LOCAL_STEP}."
+        if first.after_step:
+            return "bug", (
+                f"The gradients were averaged, so something local followed. Look for {_LOCAL_STEP}."
+            )
+        return "bug", (
+            f"DDP copies parameters only when it is built. Look for {_LOCAL_CHANGE} after that."
         )
-    else:
-        advice = (
-            "DDP copies parameters only when it is built. Look for a load, an initialisation or "
-            "an update that only some ranks make after that."
-        )
-    more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
-    evidence = {
-        rank: Evidence((rank,), f"step {report.steps}", report.site)
-        for rank, report in reports.items()
-        if report.site
-    }
-    return Finding(
-        "replicas-diverged",
-        tuple(sorted(reports)),
-        f"The replicas drifted apart {when}: on {name_ranks(others)}, `{differing[0]}`{more} "
-        f"differed from rank {lowest}'s.",
-        merged(evidence),
-        advice,
-    )

@@ -1,0 +1,173 @@
+"""Reports a rank's forward passes, backward passes and steps, and tells the other watchers."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as optimizers
+
+from ddplab.instrument import torch_private
+from ddplab.instrument.hooks import Listeners, Watcher, hidden
+from ddplab.instrument.patching import patch
+from ddplab.instrument.recorder import Recorder
+from ddplab.instrument.targets.training import DDP
+from ddplab.trace.events import FSDP, Call
+from ddplab.trace.observations import ModelId, Phase, Span
+
+
+class PhaseWatcher(Watcher):
+    """The hooks on modules, autograd and optimizers. A phase inside another is part of that one."""
+
+    part = "training"
+
+    def __init__(self, recorder: Recorder, listeners: Listeners) -> None:
+        super().__init__(recorder.send)
+        self._recorder = recorder
+        self._listeners = listeners
+        self._clock_offset = recorder.clock_offset
+        self._send_span = self.send.shorthand(Span("step", 0), *Span._fields, soon=True)
+        self._phase: Phase | None = None
+        self._start = 0.0
+        self._thread = get_ident()
+        self._models: weakref.WeakKeyDictionary[Any, ModelId] = weakref.WeakKeyDictionary()
+        self._armed: list[ModelId] = []  # those that the next backward pass may synchronise
+        self._sharded_model: ModelId | None = None
+        self._steps: dict[int, int] = {}  # by the optimizer's id, for as long as it lives
+        self._stepping: int | None = None
+
+        listeners.call.append(self.guarded(self._on_call))
+        self.hook(f"{DDP}.__init__", lambda wrapper, *args, **kwargs: wrapper, self._wrapped)
+        patch("torch.nn:Module.__call__", self._watch_module_call)
+        self.hook(
+            "torch.autograd:_engine_run_backward",
+            self._before_backward,
+            self._after_backward,
+            lambda token, error: self._end() if token[0] else None,
+        )
+        optimizers.register_optimizer_step_pre_hook(self.guarded(self._before_step))
+        optimizers.register_optimizer_step_post_hook(self.guarded(self._after_step))
+
+    def _begin(self, phase: Phase) -> bool:
+        """Start a span, and say whether it did: inside another span or thread, it doesn't."""
+        if self._phase or get_ident() != self._thread:
+            return False
+        self._phase, self._start = phase, perf_counter() + self._clock_offset
+        self._send_span(phase, self._start, None)
+        return True
+
+    def _end(self) -> None:
+        self._send_span(self._phase, self._start, perf_counter() + self._clock_offset)
+        self._phase = None
+
+    def _on_call(self, call: Call, arguments: Any, work: Any) -> None:
+        if call.origin == FSDP and call.op.startswith("reduce_scatter"):
+            self._sharded_model = (call.group, 0)
+
+    def _wrapped(self, wrapper: DistributedDataParallel, result: None) -> None:
+        if member := self._recorder.membership(wrapper.process_group):
+            model = self._models[wrapper] = (member.group, member.position)
+            for listener in self._listeners.wrapped[:]:
+                listener(model, wrapper)
+
+    def _before_ddp_forward(self, wrapper: Any, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and (model := self._models.get(wrapper)):
+            if model not in self._armed:
+                self._armed.append(model)
+            for listener in self._listeners.ddp_forward[:]:
+                listener(model, wrapper, (*args, *kwargs.values()))
+
+    def _watch_module_call(self, call: Any) -> Callable[..., Any]:
+        before, after = self.guarded(self._before_forward), self.guarded(self._after_forward)
+        before_ddp = self.guarded(self._before_ddp_forward)
+
+        # Cheaper than a global hook, which would put every layer's call on PyTorch's slow path.
+        @functools.wraps(call)
+        @hidden
+        def hooked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return call(module, *args, **kwargs)
+            if isinstance(module, DistributedDataParallel):
+                before_ddp(module, args, kwargs)
+            if self._phase or not before(module):
+                return call(module, *args, **kwargs)
+            output = None
+            try:
+                output = call(module, *args, **kwargs)
+                return output
+            finally:
+                after(module, output)
+
+        return hooked
+
+    def _before_forward(self, module: nn.Module) -> bool:
+        listeners = self._listeners.before_forward
+        if not (listeners or torch_private.has_parts(module)) or is_compiling():
+            return False
+        if get_ident() != self._thread:
+            return False
+        for listener in listeners[:]:
+            listener(module)
+        if torch_private.has_parts(module):
+            self._begin("forward")
+        return True
+
+    def _after_forward(self, module: nn.Module, output: Any) -> None:
+        if self._phase == "forward":
+            self._end()
+        for listener in self._listeners.after_forward[:]:
+            listener(module, output)
+
+    def _before_backward(self, roots: Any, *args: Any, **kwargs: Any) -> tuple[bool, int] | None:
+        if torch_private.backward_pass() != -1:
+            return None
+        if kwargs.get("accumulate_grad"):  # `autograd.grad` trains nothing
+            for listener in self._listeners.before_backward[:]:
+                listener(roots)
+        self._sharded_model = None
+        return self._begin("backward"), self._recorder.synced_steps
+
+    def _after_backward(self, token: tuple[bool, int], result: Any) -> None:
+        began, synced_before = token
+        if began:
+            self._end()
+        model = self._sharded_model
+        if self._recorder.synced_steps != synced_before:
+            armed, self._armed = self._armed, []
+            if not armed and len(self._models) == 1:  # the program called `forward` itself
+                armed = list(self._models.values())
+            model = armed[0] if armed else None
+            for each in armed:
+                for synced in self._listeners.synced:
+                    synced(each)
+        for listener in self._listeners.after_backward[:]:
+            listener(model)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        key = id(optimizer)
+        if key == self._stepping:  # its last step raised
+            self._end()
+        # An optimizer may step an inner one, as ZeRO does. Only the outer one's step counts.
+        if self._phase or get_ident() != self._thread:
+            return
+        if key not in self._steps:
+            self._steps[key] = 0
+            weakref.finalize(optimizer, self._steps.pop, key).atexit = False
+        for listener in self._listeners.before_step[:]:
+            listener(optimizer, self._steps[key] + 1)
+        self._stepping = key
+        self._begin("step")
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if (key := id(optimizer)) == self._stepping:
+            self._stepping = None
+            self._end()
+            step = self._steps[key] = self._steps[key] + 1
+            for listener in self._listeners.after_step[:]:
+                listener(optimizer, step)
