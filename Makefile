@@ -45,6 +45,7 @@ validate: .venv/dev.stamp
 	$(PYTEST) -m "lessons and not slow"
 
 test-all: .venv/dev.stamp
+	$(PIP) --quiet --editable ".[libraries]"
 	$(PYTEST)
 
 mutants: .venv/dev.stamp

@@ -76,7 +76,9 @@ def names(requirements):
 
 
 RUNTIME = names(PROJECT["dependencies"])
-DEV, BENCH = (names(PROJECT["optional-dependencies"][extra]) for extra in ("dev", "bench"))
+DEV, BENCH, LIBRARIES = (
+    names(PROJECT["optional-dependencies"][extra]) for extra in ("dev", "bench", "libraries")
+)
 
 
 def libraries(*patterns):
@@ -101,7 +103,7 @@ def test_the_packages_declare_just_what_they_import():
 
 
 def test_the_extras_declare_just_what_tests_tools_and_benchmarks_add():
-    assert libraries("tests/**/*.py", "tools/**/*.py") - RUNTIME | NEVER_IMPORTED == DEV
+    assert libraries("tests/**/*.py", "tools/**/*.py") - RUNTIME | NEVER_IMPORTED == DEV | LIBRARIES
     assert libraries("benchmarks/**/*.py") - RUNTIME == BENCH
 
 

@@ -106,3 +106,21 @@ def test_a_long_trace_keeps_its_latest_calls(monkeypatch):
     monkeypatch.setattr(history, "TRACE_LIMIT", 10)
     run = launch(lambda: [dist.barrier() for _ in range(25)])
     assert [call.position for call in run.trace[0]] == list(range(16, 26))
+
+
+def test_the_passes_in_a_steps_closure_are_phases_of_their_own():
+    def main():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            model(torch.randn(3, 2)).sum().backward()
+
+        optimizer.step(closure)
+        optimizer.step(closure=closure)
+        optimizer.step(lambda: None)
+
+    run = launch(main)
+    assert [span.phase for span in run.spans[0]] == [*["forward", "backward", "step"] * 2, "step"]
+    assert run.findings == run.unwatched == []

@@ -41,6 +41,7 @@ class PhaseWatcher(Watcher):
         self._sharded_model: ModelId | None = None
         self._steps: dict[int, int] = {}  # by the optimizer's id, for as long as it lives
         self._stepping: int | None = None
+        self._closure_of: torch.optim.Optimizer | None = None  # whose closure is running
 
         listeners.call.append(self.guarded(self._on_call))
         self.hook(f"{DDP}.__init__", lambda wrapper, *args, **kwargs: wrapper, self._wrapped)
@@ -148,24 +149,36 @@ class PhaseWatcher(Watcher):
                     synced(each)
         for listener in self._listeners.after_backward[:]:
             listener(model)
+        if self._closure_of and began:
+            self._begin_step(self._closure_of)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         key = id(optimizer)
-        if key == self._stepping:  # its last step raised
+        if key == self._stepping and self._phase == "step":  # its last step raised
             self._end()
         # An optimizer may step an inner one, as ZeRO does. Only the outer one's step counts.
-        if self._phase or get_ident() != self._thread:
+        if self._phase or self._closure_of not in (None, optimizer) or get_ident() != self._thread:
             return
         if key not in self._steps:
             self._steps[key] = 0
             weakref.finalize(optimizer, self._steps.pop, key).atexit = False
-        for listener in self._listeners.before_step[:]:
-            listener(optimizer, self._steps[key] + 1)
         self._stepping = key
+        # With a closure, as in Lightning, the step proper begins after the backward pass.
+        if (len(args) > 1 and args[1]) or kwargs.get("closure"):
+            self._closure_of = optimizer
+        else:
+            self._begin_step(optimizer)
+
+    def _begin_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._closure_of = None
+        for listener in self._listeners.before_step[:]:
+            listener(optimizer, self._steps[id(optimizer)] + 1)
         self._begin("step")
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if (key := id(optimizer)) == self._stepping:
+            if self._closure_of:  # it made no backward pass
+                self._begin_step(optimizer)
             self._stepping = None
             self._end()
             step = self._steps[key] = self._steps[key] + 1

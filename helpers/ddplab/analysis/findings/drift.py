@@ -52,7 +52,8 @@ class DriftDetector(Detector):
             steps = counted(longest.last_step, "step")
             if longest.compared_steps < longest.last_step:
                 steps = f"{longest.compared_steps} of {steps}"
-            yield f"the replicas' parameters, after {steps}"
+            when = f"after {steps}" if longest.last_step else "before the first step"
+            yield f"the replicas' parameters, {when}"
 
     def _finding(self, model: ModelId, known: Comparison) -> Finding:
         reports = known.apart or {}
