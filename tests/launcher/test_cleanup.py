@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -81,6 +83,42 @@ def test_after_a_failure(program, tmp_path, finish, kind):
     assert failure.value.kind == kind
     assert Notes(tmp_path).nothing_is_left()
     assert launch(lambda: 1).results == [1, 1]
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_children_that_left_their_ranks_session_are_ended(tmp_path, method):
+    def main():
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        script = "sleep 600 > /dev/null & echo $!"  # a daemon, whose own parent is gone
+        daemon = subprocess.check_output(["sh", "-c", script], start_new_session=True)
+        (tmp_path / os.environ["RANK"]).write_text(f"{child.pid} {int(daemon)}")
+        if os.environ["RANK"] == "1":
+            wait_until(lambda: (tmp_path / "0").exists() and (tmp_path / "0").read_text())
+            os._exit(3)
+
+    with pytest.raises(LaunchError, match="exited with code 3"):
+        launch(main, start_method=method)
+    pids = [int(pid) for file in tmp_path.iterdir() for pid in file.read_text().split()]
+    assert len(pids) == 4
+    assert all(map(is_gone, pids))
+
+
+def test_a_launch_spares_the_daemon_of_another_that_is_running(tmp_path):
+    def keeps_a_daemon():
+        script = "sleep 600 > /dev/null & echo $!"
+        daemon = int(subprocess.check_output(["sh", "-c", script], start_new_session=True))
+        (tmp_path / "begun").touch()
+        wait_until((tmp_path / "over").exists)
+        return daemon, is_gone(daemon)
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(launch, keeps_a_daemon, world_size=1)
+        wait_until((tmp_path / "begun").exists)
+        launch(int)
+        (tmp_path / "over").touch()
+        ((daemon, was_gone),) = running.result().results
+    assert not was_gone
+    assert is_gone(daemon)
 
 
 @pytest.mark.slow

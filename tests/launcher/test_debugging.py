@@ -1,6 +1,7 @@
 """A real client of the Debug Adapter Protocol attaches to one rank."""
 
 import json
+import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +18,16 @@ from tests.programs import failure
 
 
 class Client:
-    def __init__(self, port):
+    def __init__(self, port, user=None):
         for _ in range(1200):
+            self.socket = socket.socket()
+            self.socket.settimeout(120)
+            if user:  # which makes it that user's in the kernel's table, as if they had opened it
+                os.fchown(self.socket.fileno(), user, user)
             with suppress(ConnectionRefusedError):
-                self.socket = socket.create_connection(("127.0.0.1", port), timeout=120)
+                self.socket.connect(("127.0.0.1", port))
                 break
+            self.socket.close()
             time.sleep(0.1)
         self.file, self.sequence = self.socket.makefile("rb"), 0
 
@@ -58,6 +64,10 @@ def test_the_chosen_rank_stops_and_nothing_times_out(capsys):
     with ThreadPoolExecutor() as pool:
         options = {"init": False, "timeout": 1, "debug_rank": 1, "debug_port": port}
         running = pool.submit(launch, stops, world_size=3, **options)
+        if os.geteuid() == 0:
+            stranger = Client(port, user=65534)
+            with stranger.socket, stranger.file:
+                assert stranger.file.read(1) == b""
         client = Client(port)
         with client.socket, client.file:
             client.ask("initialize", adapterID="test", pathFormat="path", linesStartAt1=True)

@@ -1,13 +1,17 @@
 """How a rank ended, from the exception that ended it."""
 
+import re
 import traceback
 
+from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.nn.parallel import DistributedDataParallel
 
 from ddplab.analysis import explanations
 from ddplab.trace.events import Died, Ending, Raised, Refusal
 from ddplab.trace.frames import traceback_text
 from ddplab.trace.sites import Sites, library_call
+
+_AFTER_FRAMES = re.compile(r'^  File ".*\n(?:    .*\n)*', re.MULTILINE)
 
 
 def ending_of(error: BaseException, sites: Sites) -> Ending:
@@ -28,6 +32,8 @@ def _error_message(error: BaseException) -> str:
         causes = (cause for cause, _ in getattr(error, "failures", {}).values())
         return "; ".join(dict.fromkeys(f"{type(cause).__name__}: {cause}" for cause in causes))
     message = str(error).strip()
+    if isinstance(error, ProcessRaisedException):  # its text is a child's whole traceback
+        return f"in child {error.error_index}, " + _AFTER_FRAMES.split(message)[-1]
     # DDP knows its unused parameters by position, and only the rank can turn those into names.
     if unused := explanations.unused_indices(message):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
