@@ -1,7 +1,7 @@
 """Why a launch failed, as fields and as text: the cause, each rank's evidence, what to try."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Literal
 
@@ -128,3 +128,20 @@ def merged(by_rank: Mapping[Rank, Evidence]) -> tuple[Evidence, ...]:
         Evidence(tuple(ranks), *what, tuple(call for r in ranks for call in by_rank[r].calls))
         for what, ranks in alike.items()
     )
+
+
+def with_notes(diagnosis: Diagnosis, notes: Mapping[Rank, str | None]) -> Diagnosis:
+    """The diagnosis of a timeout, with these notes on the ranks whose rows have none."""
+    if diagnosis.kind != "timeout":
+        return diagnosis
+    rows = {
+        rank: replace(
+            row,
+            note=row.note or notes.get(rank),
+            calls=tuple(call for call in row.calls if call.rank == rank),
+        )
+        for row in diagnosis.evidence
+        for rank in row.ranks
+    }
+    others = (row for row in diagnosis.evidence if not row.ranks)
+    return replace(diagnosis, evidence=(*merged(rows), *others))

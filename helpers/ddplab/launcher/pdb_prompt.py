@@ -7,7 +7,7 @@ from typing import Any
 
 from ddplab.launcher import channel
 from ddplab.launcher.spec import LaunchFolder
-from ddplab.trace.frames import is_ours
+from ddplab.trace.frames import is_hidden
 
 _name = ""
 
@@ -68,7 +68,7 @@ def install(folder: LaunchFolder, name: str) -> None:
         kept = [
             entry
             for entry in stack
-            if entry is stack[index] or not is_ours(entry[0].f_code.co_filename)
+            if entry is stack[index] or not is_hidden(entry[0].f_code.co_filename)
         ]
         return kept, kept.index(stack[index]) if stack else 0
 

@@ -40,10 +40,10 @@ def plan(script: Script) -> tuple[LaunchSpec, list[str]]:
     path = [str(root), *sys.path[0 if sys.flags.safe_path else 1 :]]
     source = script_source.read(_main_file(script, root, path), root)
     own_ranks = _has_own_ranks(script, source)
+    arguments.check_cluster(1, 1, None, script.simulated_gpus)
     world_size = script.world_size
     if world_size is None:
-        world_size = (script.simulated_gpus or 0) * script.nodes or _DEFAULT_WORLD_SIZE
-    arguments.check_cluster(1 if own_ranks else world_size, 1, None, script.simulated_gpus)
+        world_size = (script.simulated_gpus or 0) * max(script.nodes, 1) or _DEFAULT_WORLD_SIZE
     arguments.check_options(False, script.timeout)
     notes = []
     if script.simulated_gpus:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ddplab.launcher.spec import LaunchFolder
 from ddplab.trace.events import Rank, Stopped
-from ddplab.trace.frames import is_ours
+from ddplab.trace.frames import is_hidden
 from ddplab.trace.sites import Sites, library_call
 
 DUMP_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
@@ -95,5 +95,5 @@ def _with_class(frame: Frame) -> str:
 
 def text(stack: Sequence[Frame]) -> str:
     """The stack as Python prints one, without ddplab's frames."""
-    shown = [(*frame, None) for frame in reversed(stack) if not is_ours(frame.file)]
+    shown = [(*frame, None) for frame in reversed(stack) if not is_hidden(frame.file)]
     return "".join(traceback.format_list(shown))

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from ddplab.analysis import Analysis, Analyzer
-from ddplab.analysis.diagnosis import Diagnosis, name_ranks
+from ddplab.analysis.diagnosis import Diagnosis, name_ranks, with_notes
 from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
 from ddplab.launcher.live_status import LiveStatus
@@ -108,7 +108,19 @@ class Supervisor:
             if self._whole_stacks:
                 error = known.ending.traceback if isinstance(known.ending, Raised) else None
                 self.stacks[rank] = error or stacks.text(stacks.read(self.folder, rank))
-        return self.analyzer.result()
+        return self._result()
+
+    def _result(self) -> Analysis:
+        analysis = self.analyzer.result()
+        absent = "has not called init_process_group" if self.spec.own_ranks else None
+        notes = {
+            rank: known.stopped.library if known.pid else absent
+            for rank, known in enumerate(self.analyzer.history.ranks)
+            if known.stopped
+        }
+        return analysis._replace(
+            diagnosis=analysis.diagnosis and with_notes(analysis.diagnosis, notes)
+        )
 
     def interrupt(self, after: float | None = None) -> None:
         """Stop the launch as Ctrl-C does, or as a timeout of so many seconds."""

@@ -1,15 +1,13 @@
 """Tracebacks as the user would see them without ddplab."""
 
-import os
 import traceback
-from pathlib import Path
 
-_OURS = str(Path(__file__).parents[1]) + os.sep
+from ddplab.trace.sites import is_ours
 
 
-def is_ours(filename: str) -> bool:
+def is_hidden(filename: str) -> bool:
     """Whether a frame is one of ddplab's, or of the machinery that imports and runs a script."""
-    return filename.startswith((_OURS, "<frozen"))
+    return is_ours(filename) or filename.startswith("<frozen")
 
 
 def traceback_text(error: BaseException) -> str:
@@ -17,6 +15,6 @@ def traceback_text(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
     parts = [whole]
     for part in parts:
-        part.stack[:] = [frame for frame in part.stack if not is_ours(frame.filename)]
+        part.stack[:] = [frame for frame in part.stack if not is_hidden(frame.filename)]
         parts += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
     return "".join(whole.format())
