@@ -137,7 +137,8 @@ def test_after_the_server_is_killed(program, tmp_path):
 def start_a_hang(kernel, folder, method):
     for note in folder.glob("note*"):
         note.unlink()
-    kernel.client.execute(f"launch(main, hold_the_gil, timeout=None, start_method={method!r})")
+    code = f"launch(main, hold_the_gil, timeout=None, start_method={method!r})"
+    kernel.client.execute(code, stop_on_error=False)  # or the next cell may be aborted with it
     return Notes(folder)
 
 
