@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,8 @@ def ways_to_a_gpu():
     with torch.cuda.device(1):
         assert on(torch.ones(1).cuda(), torch.cuda.FloatTensor([1])) == "cuda:1"
     assert on(torch.ones(1).cuda(), torch.ones(1).type(torch.cuda.LongTensor)) == "cuda:0"
+    lazy = nn.LazyLinear(1).cuda()
+    assert on(lazy(torch.ones(1).cuda()), lazy.weight) == "cuda:0"
     with torch.device("meta"):
         empty = nn.Linear(1, 1)
     assert on(empty.weight) == "meta" and on(empty.to_empty(device=1).weight) == "cuda:1"
@@ -148,6 +151,7 @@ def random_numbers():
     torch.cuda.set_rng_state(state)
     assert torch.rand(3, device="cuda").tolist() == on_gpu.tolist()
     generator = torch.Generator(device="cuda").manual_seed(1)
+    assert pickle.loads(pickle.dumps(generator)).initial_seed() == 1
     assert isinstance(generator, torch.Generator) and str(generator.device) == "cuda:0"
     assert torch.rand(3, device="cuda", generator=generator).tolist() == on_gpu.tolist()
 
@@ -189,6 +193,12 @@ def mixed_precision():
         assert (layer.bias.item() != before, scaler.get_scale()) == (stepped, 2.0**15)
 
 
+def attention():
+    x = torch.ones(1, 1, 2, 4, device="cuda")
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+        assert_close(F.scaled_dot_product_attention(x, x, x), x)
+
+
 def checkpoints():
     file = io.BytesIO()
     torch.save([torch.ones(1, device="cuda:1"), torch.ones(1)], file)
@@ -215,7 +225,7 @@ def test_streams_memory_and_pinning():
 
 
 def test_random_numbers_and_mixed_precision():
-    passes(random_numbers, recomputation, mixed_precision, world_size=1)
+    passes(random_numbers, recomputation, mixed_precision, attention, world_size=1)
 
 
 def test_a_random_program_computes_as_on_the_cpu_and_its_tensors_are_where_they_were_sent():
@@ -249,6 +259,9 @@ def test_what_needs_a_real_gpu_is_refused_by_name():
         weight.sum().backward()
         torch.optim.Adam([weight], capturable=True).step()
 
+    def to_gpu(values):
+        return torch.tensor(values, device="cuda")
+
     attempts = {
         "CUDA graphs (torch.cuda.CUDAGraph)": lambda: torch.cuda.CUDAGraph(),
         "CUDA graphs": step_capturable,
@@ -257,6 +270,7 @@ def test_what_needs_a_real_gpu_is_refused_by_name():
         "torch.cuda.utilization": lambda: torch.cuda.utilization(),
         "torch.cuda.cudart": lambda: torch.cuda.cudart(),
         "default tensor type": lambda: torch.set_default_tensor_type(torch.cuda.FloatTensor),
+        "forked subprocess": lambda: list(DataLoader([1], num_workers=1, collate_fn=to_gpu)),
         "there is no cuda:2": lambda: torch.ones(1, device="cuda:2"),
     }
 
@@ -297,6 +311,8 @@ def test_nccl_and_ddp_with_sync_batch_norm():
         dist.all_gather_object(ranks := [None, None], rank)
         dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
         assert (mean.item(), ranks) == (1, [0, 1])
+        with pytest.raises(TypeError, match="Expected parameter `tensor`"):
+            dist.all_reduce(1)  # PyTorch logs the error with NCCL's version
 
         model = nn.SyncBatchNorm.convert_sync_batchnorm(network(nn.BatchNorm1d)).cuda()
         wrapper = torch.compile(DDP(model, device_ids=[rank]), fullgraph=True)

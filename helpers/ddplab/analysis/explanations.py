@@ -19,6 +19,7 @@ _ASKS_FOR_GPU = (
     "does not match the current compilation's accelerator",
     "no accelerator support is found",
     "not linked with support for cuda",
+    "with arguments from the 'CUDA' backend",
     "No supported gpu backend found",  # Lightning's
     "`CUDAAccelerator` can not run on your system",
 )
@@ -122,6 +123,11 @@ def explain(error: Raised) -> str:
     if error.refusal:  # ddplab raised it, and the other refusals' messages hold their own advice
         return _NO_SUCH_GPU if error.refusal.reason == "no-such-gpu" else ""
     return next((text for key, text in _EXPLANATIONS.items() if re.search(key, error.message)), "")
+
+
+def asks_for_gpu(error: Raised) -> bool:
+    """Whether it is one of PyTorch's errors for a GPU that isn't there."""
+    return any(words in error.message for words in _ASKS_FOR_GPU)
 
 
 def unused_indices(message: str) -> list[int]:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
-from ddplab import launch
+from ddplab import LaunchError, launch
 from tests.instrument.dry_runs import dry_run, join, placement
 
 
@@ -97,6 +97,16 @@ def test_a_batch_on_another_gpu_and_a_checkpoint_loaded_onto_it(tmp_path):
             'model.load_state_dict(torch.load(tmp_path / "model.pt"))',
         ),
     ]
+
+
+def test_a_call_that_the_simulation_cannot_reach_is_not_told_to_simulate():
+    def scripted():
+        join()
+        torch.jit.CompilationUnit("def f():\n return torch.ones(1, device='cuda')\n").f()
+
+    with pytest.raises(LaunchError) as failure:
+        dry_run(scripted, world_size=1)
+    assert "such as TorchScript" in failure.value.diagnosis.advice
 
 
 def cpu_tensors_that_cuda_accepts():

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from ddplab.analysis.diagnosis import Evidence, merged, name_ranks
+from ddplab.analysis.diagnosis import Diagnosis, Evidence, merged, name_ranks
+from ddplab.analysis.explanations import asks_for_gpu
 from ddplab.analysis.findings.finding import Detector, Finding
 from ddplab.analysis.history import RunHistory
 from ddplab.analysis.words import counted, listed
@@ -21,6 +23,10 @@ _CHOOSE_BY_LOCAL_RANK = "Give each rank the GPU of its local rank."
 _SET_DEVICE = (
     'Call torch.cuda.set_device with the local rank first: until then, "cuda", .cuda() and '
     "NCCL's collectives of objects all mean cuda:0."
+)
+_OUT_OF_REACH = (
+    "These GPUs are simulated, and this call asks for a real one from where the simulation doesn't "
+    "reach, such as TorchScript, C++ or a spawned loader worker. Switch it off for the dry run."
 )
 # Each rule's cause, and its advice.
 _REJECTIONS = {
@@ -71,6 +77,11 @@ class PlacementDetector(Detector):
             where = counted(len(gpus), "simulated GPU")
             how = ", with torch.compile switched off" if self._ran_uncompiled else ""
             yield f"the placement of tensors and collectives, on {where}{how}"
+
+    def explain(self, diagnosis: Diagnosis, history: RunHistory) -> Diagnosis:
+        if self._uses and diagnosis.error and asks_for_gpu(diagnosis.error):
+            return replace(diagnosis, advice=_OUT_OF_REACH)
+        return diagnosis
 
     def _shared_in_nccl(self) -> Finding | None:
         """NCCL refuses a group in which two ranks are on one GPU."""

@@ -114,6 +114,7 @@ def construct(
             def __getattr__(cls, name: str) -> Any:
                 return getattr(original, name)
 
-        return StandIn(original.__name__, (), {"__module__": original.__module__})
+        module, _, name = target.partition(":")
+        return StandIn(name, (), {"__module__": module})  # where pickle will look for it
 
     patch(target, wrap)

@@ -65,6 +65,9 @@ class Devices:
     def visible(self) -> int:
         return self.count
 
+    def has(self) -> str:
+        return counted(self.count, "GPU")
+
     def gpu(self, device: Any) -> int | None:
         """The index that `device` names, or None if it isn't a GPU."""
         device = Device("cuda", device) if isinstance(device, int) else Device(device)
@@ -73,8 +76,8 @@ class Devices:
         gpu = self.current if device.index is None else device.index
         if gpu >= self.visible():
             error = RuntimeError(
-                f"CUDA error: invalid device ordinal (simulated). This node has "
-                f"{counted(self.visible(), 'GPU')}, numbered from 0, and there is no cuda:{gpu}."
+                f"CUDA error: invalid device ordinal (simulated). This node has {self.has()}, "
+                f"numbered from 0, and there is no cuda:{gpu}."
             )
             raise Refusal("no-such-gpu", gpu).attach(error)
         return gpu

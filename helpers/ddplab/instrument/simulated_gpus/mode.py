@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ddplab.instrument.patching import find
@@ -106,6 +107,8 @@ class GpuMode(TorchFunctionMode):
             call = partial(autocast.run_cast, name, call)
         if place.gpu is not None and name in rules.RANDOM:
             call = partial(self._generators.drawing, place.gpu, call)
+        if place.gpu is not None and name in rules.ATTENTION:
+            call = partial(_with_any_kernel, call)
         result = call(*args, **kwargs)
 
         if pins:
@@ -142,6 +145,12 @@ class GpuMode(TorchFunctionMode):
         if len(set(known)) == 1 and known[0] is not None and is_certain:
             return Place(known[0])
         return Place(gpu, False)
+
+
+def _with_any_kernel(attention: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The script may have allowed only kernels that the CPU lacks."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return attention(*args, **kwargs)
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -79,7 +79,7 @@ class Nccl:
         group, name = kwargs.get("group"), function.__name__
         tensors = tensors_in((args, kwargs))
         places = [self._places.of(tensor) for tensor in tensors]
-        if callers.is_script(caller) or caller.f_code.co_name in _POINT_TO_POINT:
+        if callers.is_script(caller) or _is_older_name(caller):
             self.communicates(name, group, places)
         elif caller.f_code.co_name.endswith(("_object", "_object_list")):
             # NCCL sends objects from the current device. Whether `device_id` changes that has not
@@ -98,6 +98,12 @@ class Nccl:
             for place in places:
                 if place.certain and place.gpu is not None:
                     self._node.used(place.gpu, "nccl", group.group_name)
+
+
+def _is_older_name(frame: FrameType) -> bool:
+    """Whether the frame is that of a call such as `all_gather_into_tensor`, which calls another."""
+    module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return module == C10D and name.endswith(("_tensor", "_base"))
 
 
 def _backend(group: Any) -> str:

@@ -16,7 +16,7 @@ class Node(Devices):
     """The GPUs of one process of a script.
 
     If the script sets CUDA_VISIBLE_DEVICES before it starts CUDA, they are renumbered as CUDA
-    would. A value that the process inherits is about real GPUs, and is ignored.
+    would. The value that it was started with is about real GPUs, and is ignored.
     """
 
     def __init__(self, count: int, send: Callable[[Any], None], sites: Sites) -> None:
@@ -25,8 +25,11 @@ class Node(Devices):
         self.has_chosen = False  # whether the current device was ever set
         self.has_mesh = False
         self._number = int(os.environ.get("GROUP_RANK", 0))
-        self._inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+        # Kept in the environment, so that the script's own children know it too.
+        inherited = os.environ.get("CUDA_VISIBLE_DEVICES", "unset")
+        self._inherited = os.environ.setdefault("DDPLAB_REAL_CUDA_VISIBLE_DEVICES", inherited)
         self._started_with: list[int] | None = None
+        self._started_in = 0  # a process id
         self._callers = stack.CallerLookup(sites)
         self._uses: set[tuple[Any, ...]] = set()
         self._mistakes: set[WrongDevice] = set()
@@ -40,7 +43,13 @@ class Node(Devices):
         return any(how != "nccl" for _, how, _ in self._uses)
 
     def start(self) -> None:
-        self._started_with = self._numbering()
+        if self._started_with is None:
+            self._started_with, self._started_in = self._numbering(), os.getpid()
+        elif self._started_in != os.getpid():
+            raise RuntimeError(
+                "Cannot re-initialize CUDA in forked subprocess (simulated). In a loader's "
+                "workers, leave tensors on the CPU. Start other processes with 'spawn'."
+            )
 
     def _numbering(self) -> list[int]:
         """The node's number for each GPU that this process sees."""
@@ -59,6 +68,11 @@ class Node(Devices):
     def visible(self) -> int:
         return len(self._numbering())
 
+    def has(self) -> str:
+        if self.visible() == self.count:
+            return super().has()
+        return f"{super().has()}, of which CUDA_VISIBLE_DEVICES shows {self.visible()}"
+
     def device_count(self) -> int:
         return self.visible()
 
@@ -69,9 +83,9 @@ class Node(Devices):
     def used(
         self, gpu: int, how: Literal["tensor", "load", "model", "nccl"], group: str | None = None
     ) -> None:
+        self.start()
         if (gpu, how, group) not in self._uses:
             self._uses.add((gpu, how, group))
-            self.start()
             by_default = gpu == self.current and not self.has_chosen
             number, site = self._numbering()[gpu], self._callers.site()
             self.send(UsedGpu(self._number, self.count, number, how, site, by_default, group))

@@ -1,13 +1,16 @@
 """DDP, device meshes and FSDP, which run on the CPU while the script gives them GPUs."""
 
 import os
+import warnings
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ddplab.instrument.patching import find
 from ddplab.instrument.simulated_gpus import callers
@@ -26,8 +29,10 @@ class Parallel:
 
     def __init__(self, node: Node, places: Places, nccl: Nccl) -> None:
         self._node, self._places, self._nccl = node, places, nccl
+        self._input_hooks: WeakKeyDictionary[nn.Module, RemovableHandle] = WeakKeyDictionary()
 
     def install(self) -> None:
+        warnings.filterwarnings("ignore", "DTensor random operators .* on cpu device mesh")
         callers.around(f"{DDP}.__init__", self._wrap)
         callers.around(f"{DDP}._passing_sync_batchnorm_handle", self._allow_sync_batch_norm)
         callers.around(f"{MESH}.__init__", self._make_mesh)
@@ -44,7 +49,9 @@ class Parallel:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        places = {self._places.of(parameter) for parameter in module.parameters()}
+        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+        parameters = [value for name, value in module.named_parameters() if name not in ignored]
+        places = {self._places.of(parameter) for parameter in parameters}
         gpus = {place.gpu for place in places if place.certain}
         if None in gpus and len(gpus) > 1:
             raise half_moved(gpus)
@@ -117,4 +124,9 @@ class Parallel:
             moved_args, moved_kwargs = _move_inputs(args, kwargs, device, False)
             return (moved_args[0], moved_kwargs[0]) if moved_args else None
 
-        module.register_forward_pre_hook(move_inputs, prepend=True, with_kwargs=True)
+        for inner in module.modules():  # only the outermost module moves its inputs
+            if hook := self._input_hooks.pop(inner, None):
+                hook.remove()
+        self._input_hooks[module] = module.register_forward_pre_hook(
+            move_inputs, prepend=True, with_kwargs=True
+        )

@@ -121,7 +121,7 @@ class Places:
             self._node.used(place.gpu, "tensor")
         note = note_on(storage)
         was = note.place if note else None if storage.resizable() else CPU
-        if was is None:
+        if was is None or torch.nn.parameter.is_lazy(tensor):  # which has nothing to copy
             put(storage, place)
         elif was.gpu != place.gpu and place.certain:
             tensor = tensor.clone()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ddplab.instrument.patching import find
 from ddplab.instrument.simulated_gpus import callers
 from ddplab.instrument.simulated_gpus.node import Node
 from ddplab.instrument.simulated_gpus.places import allocated, peak
@@ -60,12 +61,14 @@ def install(node: Node) -> None:
         "torch.cuda:is_current_stream_capturing": lambda: False,
         "torch.cuda:memory_summary": summary,
         "torch.cuda:mem_get_info": free_and_total,
-        "torch.cuda.nccl:version": lambda: (2, 0, 0, "simulated"),
         "torch.accelerator:get_memory_info": free_and_total,
         "torch.accelerator:reset_peak_memory_stats": reset_peak,
     }
     for target, function in answers.items():
         callers.answer(target, function)
+    callers.replace("torch.cuda.nccl:version", lambda: (2, 27, 0, "simulated"))
+    find("torch.utils.flop_counter:")  # imported with a CUDA version, it complains about Triton
+    callers.replace("torch.version:cuda", torch.version.cuda or "12.8.0+simulated")
     # PyTorch works out the other statistics from these.
     callers.replace("torch.cuda.memory:memory_stats_as_nested_dict", statistics)
     for module in ("torch.cuda", "torch.cuda.memory"):

@@ -24,6 +24,8 @@ LENGTHS_ON_CPU = _names("pack_padded_sequence pad_packed_sequence")
 # These run where their first tensor is, and take indices or lengths from the CPU.
 INDICES_ON_CPU = LENGTHS_ON_CPU | _names("getitem lstm gru rnn_tanh rnn_relu ctc_loss")
 
+ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
+
 # These draw from the generator of the device that they run on.
 RANDOM = _names("""
     rand randn randint randperm rand_like randn_like randint_like random uniform normal log_normal

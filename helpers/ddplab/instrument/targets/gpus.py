@@ -131,6 +131,7 @@ UNREADABLE = (
         f"torch.cuda:{name}"
         for name in ("device", "device_of", "default_generators", *TENSOR_TYPES)
     ),
+    "torch.version:cuda",
     "torch:Generator",
     "torch:get_device_module",
     "torch.accelerator:device_index",
