@@ -64,8 +64,9 @@ def ways_to_a_gpu():
     lazy = nn.LazyLinear(1).cuda()
     assert on(lazy(torch.ones(1).cuda()), lazy.weight) == "cuda:0"
     with torch.device("meta"):
-        empty = nn.Linear(1, 1)
+        empty = nn.Linear(30, 30)
     assert on(empty.weight) == "meta" and on(empty.to_empty(device=1).weight) == "cuda:1"
+    assert not empty.weight.any()
 
 
 def moves_copy():

@@ -99,6 +99,19 @@ def test_a_batch_on_another_gpu_and_a_checkpoint_loaded_onto_it(tmp_path):
     ]
 
 
+def test_ranks_that_draw_the_same_numbers_on_their_gpus_are_still_noticed():
+    def train():
+        device = join()
+        torch.manual_seed(0)
+        model = DDP(nn.Linear(1, 1).to(device))
+        for _ in range(6):
+            model(torch.randn(1, device=device)).backward()
+
+    run = dry_run(train)
+    assert "same-random-numbers" in [found.kind for found in run.findings]
+    assert run.unwatched == []
+
+
 def test_a_call_that_the_simulation_cannot_reach_is_not_told_to_simulate():
     def scripted():
         join()

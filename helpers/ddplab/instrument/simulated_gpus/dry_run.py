@@ -66,6 +66,7 @@ def _answer_devices(node: Node, places: Places) -> None:
     for target, function in node.answers().items():
         # Real GPUs, if the machine has any, stay hidden from PyTorch.
         callers.answer(target, function, False if target.endswith("is_available") else None)
+    callers.replace("torch.cuda:current_device", node.current_device)  # for our watchers too
     callers.answer("torch.accelerator:current_device_idx", node.current_device)
     callers.answer("torch.accelerator:set_device_idx", node.set_device)
     callers.answer("torch.cuda:init", node.start)

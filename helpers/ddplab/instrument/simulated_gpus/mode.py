@@ -114,6 +114,8 @@ class GpuMode(TorchFunctionMode):
         if pins:
             return self._methods.pinned(result)
         if device is not None and isinstance(result, torch.Tensor):
+            if name in rules.UNINITIALISED and place.certain and place.gpu is not None:
+                result.detach().zero_()
             return self._places.arrive(result, place)
         if name in rules.LENGTHS_ON_CPU:
             put(storage_of(result[1]), CPU)

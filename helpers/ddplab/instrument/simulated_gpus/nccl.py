@@ -58,9 +58,10 @@ class Nccl:
         if "nccl" not in backend and "gloo" not in backend and backend != _UNNAMED:
             return create(size, rank, ranks, backend, *args, **kwargs)
         kwargs["device_id"] = None
-        if backend != "gloo":
-            kwargs["backend_options"] = None
-        group, store = create(size, rank, ranks, dist.Backend("gloo"), *args, **kwargs)
+        if backend == "gloo":
+            return create(size, rank, ranks, backend, *args, **kwargs)
+        kwargs["backend_options"] = None
+        group, store = create(size, rank, ranks, dist.Backend("cpu:gloo"), *args, **kwargs)
         if group in _world.pg_map:  # which `get_backend` reads, and `new_group` inherits from
             _world.pg_map[group] = (backend, _world.pg_map[group][1])
         return group, store

@@ -24,6 +24,9 @@ LENGTHS_ON_CPU = _names("pack_padded_sequence pad_packed_sequence")
 # These run where their first tensor is, and take indices or lengths from the CPU.
 INDICES_ON_CPU = LENGTHS_ON_CPU | _names("getitem lstm gru rnn_tanh rnn_relu ctc_loss")
 
+# A GPU's fresh memory is usually zero, and scripts come to rely on it. The CPU's is not.
+UNINITIALISED = _names("empty empty_like empty_strided new_empty")
+
 ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
 
 # These draw from the generator of the device that they run on.
