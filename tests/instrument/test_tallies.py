@@ -10,7 +10,7 @@ from ddplab.instrument.tallies import IndexTally
 
 
 def summary(size, batches):
-    reading = IndexTally(range(size), sampler=None)
+    reading = IndexTally(range(size), size, sampler=None)
     for batch in batches:
         reading.request(batch)
         reading.deliver(None)

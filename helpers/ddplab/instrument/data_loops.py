@@ -1,20 +1,34 @@
 """Reports a rank's loops over a DataLoader or a sampler: what each read, and what followed it."""
 
+import copy
+import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils import data
 
-from ddplab.instrument.hooks import Listeners, Watcher
-from ddplab.instrument.patching import patch
+from ddplab.instrument.dataset_contents import attributes, length_of
+from ddplab.instrument.hooks import Listeners, Watcher, drop
 from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.tallies import IndexTally, StreamTally
-from ddplab.instrument.targets.data import LOADER_ITERATOR
+from ddplab.instrument.targets.data import LOADER, NEXT_DATA, NEXT_INDEX
 from ddplab.trace.data_loops import DataLoop
 from ddplab.trace.events import FSDP, Call, Group, SourceLine
 from ddplab.trace.observations import ModelId
+
+_FIRST_LOOPS = 3
+_MOST_SERIES = 256
+_MOST_DATASETS_DESCRIBED = 16
+_MOST_UNREPORTED = 8
+
+
+def is_watched(number: int) -> bool:
+    """Whether a line's n-th loop is: 1 to 3, 15 and 16, 31 and 32, 63 and 64, and so on."""
+    return number <= _FIRST_LOOPS or (number >= 15 and (number + number % 2).bit_count() == 1)
 
 
 @dataclass(eq=False)
@@ -23,161 +37,208 @@ class _OpenLoop:
 
     tally: IndexTally | StreamTally
     site: SourceLine | None
+    number: int
+    skipped: int
+    began: float
+    ended: float = 0.0
+    iterator: Callable[[], Any] = lambda: None  # a weak reference, while the loop goes on
     batches: int = 0
     trained_batches: int = 0
     awaits_backward: bool = False
+    without_grad: bool = False
     complete: bool = False
-    over: bool = False
+    settled: bool = False  # training has gone on, so later calls aren't about this loop
     model: ModelId | None = None
     gathered: bool = False
+    combined: bool = False
     summed_over: Group | None = None
     summed_at: SourceLine | None = None
 
 
 class DataLoopWatcher(Watcher):
-    """The hooks on loaders and samplers, which send a `DataLoop` for each loop.
+    """The hooks on loaders and samplers, which send a `DataLoop` for each watched loop.
 
-    A loop is reported when the next one has begun, since the calls that follow it matter too.
+    A loop is reported when a later one begins, since the calls that follow it matter too.
     """
 
     part = "data loaders"
 
     def __init__(self, recorder: Recorder, listeners: Listeners) -> None:
         super().__init__(recorder.send)
-        self._site = recorder.site
-        self._note = recorder.send.soon
-        listeners.after_backward.append(self.guarded(self.backward))
-        listeners.call.append(self.guarded(lambda call, arguments, work: self.call(call)))
-        self._by_iterator: weakref.WeakKeyDictionary[Any, _OpenLoop] = weakref.WeakKeyDictionary()
+        self._recorder = recorder
+        self._listeners = listeners
+        self._on_backward = self.guarded(self._backward)
+        self._loops: Counter[tuple[SourceLine | None, int]] = Counter()
+        self._skipped: Counter[tuple[SourceLine | None, int]] = Counter()
+        self._by_iterator: dict[int, _OpenLoop] = {}
         self._unreported: list[_OpenLoop] = []
+        self._starting: _OpenLoop | None = None  # workers ask for indices as they are started
         self._latest: _OpenLoop | None = None
-        self._inside_loader = 0
-        intercept_loaders(self._begin, self._request, self._deliver)
-        patch("torch.utils.data:DistributedSampler.__iter__", self._watch_sampler_used_directly)
+        listeners.call.append(self.guarded(self._call))
+        self.hook(f"{LOADER}:DataLoader.__iter__", self._begin, self._begun, self._not_begun)
+        self.hook(NEXT_INDEX, self._loop_of, lambda loop, indices: loop.tally.request(indices))
+        for target in NEXT_DATA:
+            self.hook(target, self._loop_of, self._deliver, self._stop)
+        self.hook("torch.utils.data:DistributedSampler.__iter__", _used_directly, self._sample)
 
-    def _begin(self, iterator: Any, loader: data.DataLoader, proceed: Callable[[], None]) -> None:
-        self._in_loader(proceed)
-        if previous := self._by_iterator.get(iterator):  # persistent workers reuse an iterator
-            previous.over = True
-        tally: IndexTally | StreamTally
-        if isinstance(loader.dataset, data.IterableDataset):
-            tally = StreamTally(loader.num_workers)
-        else:
-            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-            tally = IndexTally(loader.dataset, sampler)
-        self._by_iterator[iterator] = self._open(tally)
+    def _begin(self, loader: data.DataLoader) -> tuple[_OpenLoop | None]:
+        own = attributes(loader)
+        if reused := self._by_iterator.pop(id(own.get("_iterator")), None):  # persistent workers
+            reused.iterator = lambda: None
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        loop = self._starting = self._open(loader.dataset, sampler, loader.num_workers)
+        if loop and isinstance(loop.tally, IndexTally) and own.get("in_order") is False:
+            loop.tally.ignore_samples()
+        return (loop,)
 
-    def _request(self, iterator: Any, proceed: Callable[[], Any]) -> Any:
-        indices = self._in_loader(proceed)
-        if loop := self._by_iterator.get(iterator):
-            loop.tally.request(indices)
-        return indices
+    def _begun(self, token: tuple[_OpenLoop | None], iterator: Any) -> None:
+        self._starting = None
+        if loop := token[0]:
+            key, forget = id(iterator), self._by_iterator.pop
+            loop.iterator = weakref.ref(iterator, lambda _: forget(key, None))
+            self._by_iterator[key] = loop
 
-    def _deliver(self, iterator: Any, proceed: Callable[[], Any]) -> Any:
-        loop = self._by_iterator.get(iterator)
-        if loop is None:
-            return proceed()
+    def _not_begun(self, token: Any, error: BaseException) -> None:
+        self._starting = None
+
+    def _loop_of(self, iterator: Any) -> _OpenLoop | None:
+        return self._by_iterator.get(id(iterator), self._starting)
+
+    def _deliver(self, loop: _OpenLoop, batch: Any) -> None:
         if loop.tally.is_full:
             self._report(loop)
-            del self._by_iterator[iterator]
-            return proceed()
-        try:
-            batch = proceed()
-        except StopIteration:
-            loop.complete = loop.over = True
-            loop.awaits_backward = False
-            raise
-        self._take(loop, batch)
-        return batch
-
-    def _in_loader(self, proceed: Callable[[], Any]) -> Any:
-        self._inside_loader += 1
-        try:
-            return proceed()
-        finally:
-            self._inside_loader -= 1
-
-    def _watch_sampler_used_directly(self, original: Any) -> Callable[..., Iterator[int]]:
-        def watched(sampler: data.DistributedSampler) -> Iterator[int]:
-            indices = list(original(sampler))
-            if not self._inside_loader and type(sampler).__iter__ is watched:
-                loop = self._open(IndexTally(sampler.dataset, sampler))
-                loop.tally.request(indices)
-                self._take(loop, None)
-                loop.complete = loop.over = True
-            return iter(indices)
-
-        return watched
-
-    def _open(self, tally: IndexTally | StreamTally) -> _OpenLoop:
-        alive = list(self._by_iterator.values())
-        for loop in [loop for loop in self._unreported if loop.over or loop not in alive]:
-            self._report(loop)
-        self._unreported.append(_OpenLoop(tally, self._site()))
-        return self._unreported[-1]
-
-    def _take(self, loop: _OpenLoop, batch: Any) -> None:
+            return
+        if not loop.batches:
+            loop.without_grad = not torch.is_grad_enabled()
         loop.tally.deliver(batch)
         loop.batches += 1
-        loop.awaits_backward = True
+        loop.awaits_backward, loop.settled = True, False
         self._latest = loop
 
-    def backward(self, model: ModelId | None) -> None:
+    def _stop(self, loop: _OpenLoop, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            loop.complete, loop.awaits_backward, loop.ended = True, False, self._recorder.now()
+            self._let_go(loop)
+        elif isinstance(loop.tally, IndexTally):  # a program may skip a batch that fails
+            loop.tally.deliver(None)
+
+    def _sample(self, sampler: data.DistributedSampler, indices: Iterator[int]) -> None:
+        if loop := self._open(sampler.dataset, sampler, None):
+            loop.tally.request(list(copy.copy(indices)))
+            self._deliver(loop, None)
+            loop.complete = True
+
+    def _open(self, dataset: Any, sampler: Any, workers: int | None) -> _OpenLoop | None:
+        """Report the loops that are over, and start another, if it is its turn to be watched."""
+        for loop in list(self._unreported):
+            # One sum may serve several evaluations, so those wait until training goes on.
+            is_known = loop.trained_batches or loop.settled or not loop.batches
+            if (is_known and loop.iterator() is None) or len(self._unreported) > _MOST_UNREPORTED:
+                self._report(loop)
+        self._latest = None
+        is_stream = workers is not None and isinstance(dataset, data.IterableDataset)
+        site, size = key = self._recorder.site(), 0 if is_stream else length_of(dataset)
+        opened = None
+        if key in self._loops or len(self._loops) < _MOST_SERIES:
+            number = self._loops[key] = self._loops[key] + 1
+            if is_watched(number):
+                first = number == 1 and len(self._loops) <= _MOST_DATASETS_DESCRIBED
+                tally = (
+                    StreamTally(workers or 0)
+                    if is_stream
+                    else IndexTally(dataset, size, sampler, first)
+                )
+                opened = _OpenLoop(tally, site, number, self._skipped[key], self._recorder.now())
+                self._unreported.append(opened)
+            else:
+                self._skipped[key] += 1
+        self._listen()
+        return opened
+
+    def _listen(self) -> None:
+        drop(self._listeners.after_backward, self._on_backward)
+        if self._unreported:
+            self._listeners.after_backward.append(self._on_backward)
+
+    def _backward(self, model: ModelId | None) -> None:
         """Note a backward pass, which synchronised the gradients of `model` if there is one."""
         loop = self._latest
+        if loop is None or loop.iterator() is None:  # it may have run inside a training loop
+            loop = self._latest = self._enclosing() or loop
         if loop and loop.awaits_backward:
             loop.awaits_backward = False
             loop.trained_batches += 1
             loop.model = model or loop.model
         elif loop and loop.trained_batches:
             loop.model = loop.model or model
-        elif loop:  # training has gone on, so later sums aren't about this loop
+        elif loop:
             self._latest = None
+        for earlier in self._unreported:
+            earlier.settled = True
+        if not self._unreported:
+            self._listen()
 
-    def call(self, call: Call) -> None:
+    def _enclosing(self) -> _OpenLoop | None:
+        """The innermost loop that goes on, and whose batch has had no backward pass."""
+        waiting = (loop for loop in reversed(self._unreported) if loop.awaits_backward)
+        return next(
+            (loop for loop in waiting if loop.iterator() is not None and not loop.without_grad),
+            None,
+        )
+
+    def _call(self, call: Call, arguments: Any, work: Any) -> None:
         """Note a collective, which may be the gather or the sum that ends an evaluation."""
-        loop = self._latest
-        if loop is None or loop.summed_over or call.in_backward:
+        if not self._unreported or call.in_backward or call.origin == FSDP or "barrier" in call.op:
             return
-        if "gather" in call.op and call.origin != FSDP:
+        if call.op != "broadcast" or call.peer != 0:
+            for earlier in self._unreported:
+                earlier.combined = earlier.combined or not earlier.settled
+        loop = self._latest
+        if loop is None or loop.summed_over:
+            return
+        if "gather" in call.op:
             loop.gathered = True
         elif call.reduction in ("SUM", "AVG") and not loop.gathered:
             loop.summed_over, loop.summed_at = call.group, call.site
 
+    def _let_go(self, loop: _OpenLoop) -> None:
+        self._by_iterator.pop(id(loop.iterator()), None)
+        loop.iterator = lambda: None
+
     def _report(self, loop: _OpenLoop) -> None:
+        self._let_go(loop)
+        if loop not in self._unreported:
+            return
         self._unreported.remove(loop)
         # A lone batch that training merely follows, as in next(iter(loader)), isn't trained on.
         trained = loop.trained_batches >= (1 if loop.complete else 2)
         if loop.batches and (read := loop.tally.summary()):
-            summed = (None, None) if trained else (loop.summed_over, loop.summed_at)
-            self._note(DataLoop(read, loop.complete, loop.site, trained, loop.model, *summed))
+            self.send.soon(
+                DataLoop(
+                    read=read,
+                    complete=loop.complete,
+                    site=loop.site,
+                    number=loop.number,
+                    skipped=loop.skipped,
+                    times=(loop.began, loop.ended or self._recorder.now()),
+                    trained=trained,
+                    without_grad=loop.without_grad,
+                    model=loop.model,
+                    summed_over=None if trained else loop.summed_over,
+                    summed_at=None if trained else loop.summed_at,
+                    combined=loop.combined,
+                )
+            )
 
     def close(self) -> None:
         for loop in list(self._unreported):
             self._report(loop)
 
 
-def intercept_loaders(
-    begin: Callable[[Any, Any, Callable[[], None]], None],
-    request: Callable[[Any, Callable[[], Any]], Any],
-    deliver: Callable[[Any, Callable[[], Any]], Any],
-) -> None:
-    """Route a DataLoader's iterator through these. Each gets it first, and `proceed` last.
-
-    `begin` starts a loop, and gets the loader too; `request` takes a batch's indices from the
-    sampler; `deliver` hands over a batch.
-    """
-
-    def on_begin(original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        begin(iterator, loader, lambda: original(iterator, loader, *args, **kwargs))
-
-    for name in ("__init__", "_reset"):
-        patch(f"{LOADER_ITERATOR}.{name}", lambda f: lambda *a, **k: on_begin(f, *a, **k))
-    patch(
-        f"{LOADER_ITERATOR}._next_index",
-        lambda next_index: lambda self: request(self, lambda: next_index(self)),
-    )
-    patch(
-        f"{LOADER_ITERATOR}.__next__",
-        lambda next_batch: lambda self: deliver(self, lambda: next_batch(self)),
-    )
+def _used_directly(sampler: data.DistributedSampler) -> data.DistributedSampler | None:
+    """The sampler, unless a loader or a subclass's own `__iter__` is asking for its indices."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals.get("__name__") == LOADER:
+            return None
+    return sampler if type(sampler).__iter__ is data.DistributedSampler.__iter__ else None

@@ -21,7 +21,7 @@ from torch.utils.data import (
 
 from ddplab import launch
 from ddplab.torchrun import torchrun
-from tests.analysis.findings.training import dataset, network, step, train, wrapped
+from tests.analysis.findings.training import dataset, findings_of, network, step, train, wrapped
 
 PROGRAMS = []
 
@@ -245,7 +245,7 @@ def a_compiled_model():
 
 @pytest.mark.parametrize("main", PROGRAMS)
 def test_a_right_program_raises_no_alarm(main):
-    assert launch(main, world_size=3, timeout=180).findings == []
+    assert findings_of(launch(main, world_size=3, timeout=180)) == []
 
 
 def seeded_training():

@@ -10,7 +10,14 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from tests.analysis.findings.training import dataset, only_finding, step, train, wrapped
+from tests.analysis.findings.training import (
+    dataset,
+    findings_of,
+    only_finding,
+    step,
+    train,
+    wrapped,
+)
 from tests.programs import run_case
 
 
@@ -23,7 +30,7 @@ from tests.programs import run_case
     ],
 )
 def test_case(name, kind, words):
-    (finding,) = run_case(name).findings
+    (finding,) = findings_of(run_case(name))
     assert finding.kind == kind
     assert words in str(finding)
     assert f"{name}.py:" in str(finding)
@@ -175,5 +182,15 @@ def test_padding_in_an_evaluation_between_epochs(each_batch):
             dist.all_reduce(torch.ones(1))
 
     assert "12 samples from a dataset of 10, with 2 repeats" in only_finding(
-        main, "padded-samples", world_size=3
+        main, "padded-samples", world_size=3, level="caution"
     )
+
+
+def test_an_epoch_with_evaluations_inside_it_is_still_judged():
+    def main():
+        model, optimizer = wrapped()
+        for inputs, _ in DataLoader(dataset(), 4):
+            list(DataLoader(dataset(4, seed=1), 2))
+            step(model, optimizer, inputs + torch.randn(3))
+
+    assert "48 reads in one epoch" in only_finding(main, "duplicate-data")

@@ -46,7 +46,18 @@ def take_steps(steps):
     dist.barrier()
 
 
-def only_finding(fn, kind, world_size=2):
-    (finding,) = launch(fn, world_size=world_size).findings
-    assert finding.kind == kind
+def findings_of(run):
+    """The findings of a run in which nothing of ours failed."""
+    assert run.unwatched == []
+    return run.findings
+
+
+def only_finding(fn, kind, world_size=2, level="bug", **options):
+    (finding,) = findings_of(launch(fn, world_size=world_size, **options))
+    assert (finding.kind, finding.level) == (kind, level)
     return str(finding)
+
+
+def lines_of(finding):
+    """The code of each row of a finding's evidence."""
+    return [row.site.text for row in finding.evidence]

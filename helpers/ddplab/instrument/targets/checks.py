@@ -7,6 +7,5 @@ SIGNATURES = {
     },
     "torch.distributed:ProcessGroup.recv_anysource": "self, arg0, arg1",
     "torch:Future.wait": "self",
-    "torch:save": "obj, f, ...",
     "torch.distributed:init_process_group": "...",  # its decorators hide its signature
 }
