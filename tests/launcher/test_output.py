@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ddplab import launch
 from ddplab.display import labelled
 from ddplab.launcher.output import Output
 
@@ -56,3 +58,15 @@ def test_ranks_print_nothing_more_on_a_machine_that_is_offline(tmp_path, streame
     offline = ["bwrap", "--dev-bind", "/", "/", "--unshare-net"]
     done = subprocess.run([*offline, *command], capture_output=True, text=True, check=True)
     assert sorted(done.stdout.splitlines()) == ["[rank 0] hi", "[rank 1] hi"]
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_part_that_is_no_longer_watched_is_noted_unless_quiet(capsys, quiet):
+    def main():
+        from ddplab.instrument import operators
+
+        operators.describe = None
+        dist.barrier()
+
+    (note,) = launch(main, quiet=quiet).unwatched
+    assert (note in capsys.readouterr().out) != quiet

@@ -2,13 +2,11 @@
 
 import contextlib
 import math
-import os
 import queue
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Protocol
 
 from ddplab.analysis import Analysis, Analyzer
@@ -17,6 +15,7 @@ from ddplab.analysis.stuck import at_rest
 from ddplab.launcher import stacks
 from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output
+from ddplab.launcher.rank_pipes import GATHER_SECONDS, RankPipes
 from ddplab.launcher.spec import LaunchFolder, LaunchSpec
 from ddplab.trace.events import Died, Raised, Rank
 from ddplab.trace.pipe import Decoder
@@ -36,13 +35,8 @@ _EXPLANATION_SECONDS = 10.0
 _LOST_PEER_SECONDS = 5.0
 # Importing PyTorch doesn't count against the caller's timeout, but it can't take for ever.
 _STARTUP_SECONDS = 300.0
-# Past this, ranks that report faster than we can read have to wait, and memory stays bounded.
-_CHUNKS_QUEUED = 256
-# A reader that wakes for every report takes the ranks' cores from them. So once a launch has lasted
-# this long, we look less often, and let reports gather unless they come fast enough to fill a pipe.
+# Once a launch has lasted this long, we look less often, and leave the cores to the ranks.
 _SHORT_LAUNCH_SECONDS = 1.0
-_GATHER_SECONDS = 0.2
-_SMALL_CHUNK = 1 << 15
 
 
 class Ranks(Protocol):
@@ -82,25 +76,22 @@ class Supervisor:
         self._interrupted_after: float | None = None
         self._sites = Sites(spec.sources, spec.cwd)
         self._decoders = [Decoder() for _ in range(spec.world_size)]
-        self._chunks: queue.Queue[tuple[Rank, bytes]] = queue.Queue(_CHUNKS_QUEUED)
-        self._listening = True
+        self._pipes = RankPipes()
         self.interrupted = threading.Event()
-        self._readers: list[threading.Thread] = []
-        self._long_after = math.inf
 
     def run(self, ranks: Ranks) -> Analysis:
         """Run the ranks, and return the diagnosis if they fail. No process is left afterwards."""
         try:
-            self._start(ranks)
+            with self._pipes.opened(self.outputs) as pipes:
+                ranks.start(pipes)
             with self._interrupts_noted():
                 self._follow()
             if self._whole_stacks and self.analyzer.diagnosis():
                 self._request_stacks()
         finally:
-            self._listening = False
+            self._pipes.is_listening = False
             exit_codes = ranks.stop()
-            for reader in self._readers:
-                reader.join(1)  # a process that left the rank's group may hold its pipe
+            self._pipes.wait_until_drained()
         for rank, known in enumerate(self.analyzer.history.ranks):
             if isinstance(known.ending, Died) and known.ending.code is None:
                 site = self._sites.innermost(f[:2] for f in stacks.read(self.folder, rank))
@@ -148,38 +139,6 @@ class Supervisor:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def _start(self, ranks: Ranks) -> None:
-        pipes: list[list[int]] = []
-        try:
-            for rank, output in enumerate(self.outputs):
-                pipes.append([self._listen(partial(self._queue, rank)), self._listen(output.add)])
-            ranks.start(pipes)
-        finally:
-            for fd in (fd for pair in pipes for fd in pair):
-                os.close(fd)
-
-    def _queue(self, rank: Rank, chunk: bytes) -> None:
-        while self._listening:
-            with contextlib.suppress(queue.Full):
-                self._chunks.put((rank, chunk), timeout=_LOOK_SECONDS)
-                break
-        if 0 < len(chunk) < _SMALL_CHUNK and time.monotonic() > self._long_after:
-            time.sleep(_GATHER_SECONDS)
-
-    def _listen(self, deliver: Callable[[bytes], None]) -> int:
-        """The writing end of a pipe that a thread drains into `deliver`, ending with b""."""
-        read_end, write_end = os.pipe()
-
-        def drain() -> None:
-            with open(read_end, "rb", buffering=0) as pipe:
-                while chunk := pipe.read(1 << 16):
-                    deliver(chunk)
-            deliver(b"")
-
-        self._readers.append(threading.Thread(target=drain, daemon=True))
-        self._readers[-1].start()
-        return write_end
-
     def _follow(self) -> None:
         """Feed the analyzer until the ranks end, the run is lost, or time runs out."""
         ranks = self.analyzer.history.ranks
@@ -196,7 +155,7 @@ class Supervisor:
                 return
             if not started and all(known.pid for known in ranks):
                 limit, since, started = timeout, now, True
-                self._long_after = now + _SHORT_LAUNCH_SECONDS
+                self._pipes.long_after = now + _SHORT_LAUNCH_SECONDS
             if self.interrupted.is_set():
                 self._take_events(leisurely=True)
                 return self._give_up(self._interrupted_after)
@@ -228,10 +187,12 @@ class Supervisor:
     def _take_events(self, leisurely: bool) -> bool:
         """Add a moment's events to the record. True as soon as every rank has ended."""
         now = time.monotonic()
-        until = now + (_GATHER_SECONDS if leisurely and now > self._long_after else _LOOK_SECONDS)
+        until = now + (
+            GATHER_SECONDS if leisurely and now > self._pipes.long_after else _LOOK_SECONDS
+        )
         while not all(known.ending for known in self.analyzer.history.ranks):
             try:
-                rank, chunk = self._chunks.get(timeout=max(until - time.monotonic(), 0))
+                rank, chunk = self._pipes.chunks.get(timeout=max(until - time.monotonic(), 0))
             except queue.Empty:
                 return False
             for event in self._decoders[rank].feed(chunk) if chunk else [Died()]:
