@@ -65,7 +65,7 @@ def mismatch(history: RunHistory) -> Diagnosis | None:
             advice = "Exchange the sizes first and pad to the largest, or use all_gather_object."
     evidence = merged({call.rank: of_call(call) for call in calls})
     steps = {call.rank: call.synced_steps for call in calls}
-    advice = _ddp_advice(history, calls, steps) or advice
+    advice = ddp_advice(history, calls, steps) or advice
     ranks = tuple(sorted(matched))
     return Diagnosis("mismatch", ranks, f"Mismatch: {cause}.", evidence, advice, what, tuple(calls))
 
@@ -117,7 +117,7 @@ def deadlock(history: RunHistory) -> Diagnosis | None:
     evidence = {rank: of_call(call) for rank, call in held.items()}
     evidence |= {rank: _evidence_of_rank(history, rank) for rank in gone}
     steps = {rank: history.ranks[rank].synced_steps for rank in evidence}
-    advice = _ddp_advice(history, held.values(), steps) or advice
+    advice = ddp_advice(history, held.values(), steps) or advice
     ranks = tuple(sorted(evidence))
     stuck = tuple(held[rank] for rank in sorted(held))
     return Diagnosis(
@@ -158,7 +158,7 @@ def _advice_for_cycle(calls: list[Call]) -> str:
     return "Ranks must make the calls that they share in the same order, across groups too."
 
 
-def _ddp_advice(
+def ddp_advice(
     history: RunHistory, calls: Collection[Call], steps: Mapping[Rank, int]
 ) -> str | None:
     """The likely cause, where one of the calls is DDP's own."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from ddplab.analysis.pairing import Pairing
 from ddplab.trace.events import (
@@ -29,7 +30,10 @@ class RankHistory:
     """One rank's calls and spans, what it waits for, and how it ended."""
 
     pid: int | None = None
-    calls: dict[int, Call] = field(default_factory=dict)
+    issued: dict[int, Call] = field(default_factory=dict)  # by index; `calls` adds their waits
+    waits: deque[tuple[tuple[int, ...], float, float]] = field(
+        default_factory=lambda: deque(maxlen=TRACE_LIMIT)
+    )
     spans: deque[Span] = field(default_factory=lambda: deque(maxlen=3 * TRACE_LIMIT))
     backward_passes: int = 0
     last_call: Call | None = None
@@ -38,6 +42,15 @@ class RankHistory:
     gpu_requests: list[GpuRequest] = field(default_factory=list)
     stopped: Stopped | None = None
     unwatched: list[Unwatched] = field(default_factory=list)
+
+    @property
+    def calls(self) -> dict[int, Call]:
+        """The latest calls by index. Most are never looked at, so their waits are added late."""
+        while self.waits:
+            indices, waited, end = self.waits.popleft()
+            for index in filter(self.issued.__contains__, indices):
+                self.issued[index] = self.issued[index].finished(waited, end)
+        return self.issued
 
     @property
     def trace(self) -> list[Call]:
@@ -56,27 +69,33 @@ class RunHistory:
         self.pairing = Pairing(world_size)
 
     def add(self, rank: Rank, event: Event | Span) -> None:
+        # What comes in every step is told apart first, and by the cheapest test.
         known = self.ranks[rank]
+        if type(event) is Span:
+            spans = known.spans
+            if event.end is None:
+                known.backward_passes += event.phase == "backward"
+            elif spans and spans[-1].end is None:
+                spans.pop()
+            spans.append(event)
+        elif type(event) is Call:
+            index = event.index
+            known.issued[index] = known.last_call = event
+            if index >= TRACE_LIMIT:
+                known.issued.pop(index - TRACE_LIMIT, None)
+            known.waiting = None
+            self.pairing.add(event)
+        elif type(event) is Waiting:
+            known.waiting = event
+        elif type(event) is Resumed:
+            if known.waiting and event.complete:
+                known.waits.append((known.waiting.indices, known.waiting.time, event.time))
+            known.waiting = None
+        else:
+            self._add_rare(known, event)
+
+    def _add_rare(self, known: RankHistory, event: Any) -> None:
         match event:
-            case Span():
-                if event.end is None:
-                    known.backward_passes += event.phase == "backward"
-                elif known.spans and known.spans[-1].end is None:
-                    known.spans.pop()
-                known.spans.append(event)
-            case Call():
-                known.calls[event.index] = known.last_call = event
-                known.calls.pop(event.index - TRACE_LIMIT, None)
-                known.waiting = None
-                self.pairing.add(event)
-            case Waiting():
-                known.waiting = event
-            case Resumed():
-                if known.waiting and event.complete:
-                    for index in filter(known.calls.__contains__, known.waiting.indices):
-                        call = known.calls[index]
-                        known.calls[index] = call.finished(known.waiting.time, event.time)
-                known.waiting = None
             case Started():
                 known.pid = event.pid
             case GpuRequest():

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from ddplab.analysis.diagnosis import Mismatch
@@ -52,22 +52,26 @@ class Pairing:
         self._world_size = world_size
         self._matched: dict[tuple[int, str, int], MatchedCalls] = defaultdict(dict)
         self._unpaired: dict[tuple[Group, Rank | None, Rank | None, int, str], deque[Call]] = {}
-        self._open: dict[tuple[Rank, int], Call] = {}
+        self._open: list[dict[int, Call]] = [{} for _ in range(world_size)]
         self.mismatches: list[MatchedCalls] = []
+        # The ranks and indices of calls whose peers' calls may have been dropped from a file.
+        self.unpairable: set[tuple[Rank, int]] = set()
 
     def add(self, call: Call) -> None:
-        self._open[call.rank, call.index] = call
+        if self.unpairable and (call.rank, call.index) in self.unpairable:
+            return
+        self._open[call.rank][call.index] = call
         if call.op in POINT_TO_POINT:
             self._add_transfer(call)
         else:
             self._add_collective(call)
 
     def open_calls(self) -> Iterator[Call]:
-        """The calls that lack a peer or disagree with one."""
-        return iter(self._open.values())
+        """The calls that lack a peer or disagree with one, in each rank's own order."""
+        return (call for own in self._open for call in own.values())
 
     def open_call(self, rank: Rank, index: int) -> Call | None:
-        return self._open.get((rank, index))
+        return self._open[rank].get(index)
 
     def is_mismatched(self, call: Call) -> bool:
         return any(matched.get(call.rank) is call for matched in self.mismatches)
@@ -80,21 +84,34 @@ class Pairing:
             return Awaited(others, any_one=True)
         return Awaited(frozenset({call.peer}))
 
+    def calls_awaiting(self, ranks: Set[Rank]) -> Iterator[Call]:
+        """The open calls that need one of these ranks, in each rank's own order."""
+        known: dict[tuple[int, str, int], bool] = {}  # a collective is asked about once
+        for call in self.open_calls():
+            if not call.position or (needs := known.get(_slot(call))) is None:
+                needs = known[_slot(call)] = not ranks.isdisjoint(self.awaited(call).ranks)
+            if needs:
+                yield call
+
     def _add_collective(self, call: Call) -> None:
-        matched = self._matched[_slot(call)]
-        other = next(iter(matched.values()), call)
+        group = call.group
+        slot = group.generation, group.name, call.position
+        matched = self._matched[slot]
+        other = next(iter(matched.values())) if matched else call
         matched[call.rank] = call
         if self.mismatches and any(matched is known for known in self.mismatches):
             return
-        if (other is not call and difference(other, call)) or self._claims_wrong_place(call):
+        creates = call.op in GROUP_CREATION
+        differs = other is not call and difference(other, call)
+        if differs or (creates and self._claims_wrong_place(call)):
             self._note_mismatch(matched)
-        elif matched.keys() >= set(call.group.ranks):
-            for member in matched.values():
-                self._open.pop((member.rank, member.index), None)
-            if call.op not in GROUP_CREATION:  # a rank outside a new group may get here later
-                del self._matched[_slot(call)]
-        elif call.rank not in call.group.ranks:
-            del self._open[call.rank, call.index]
+        elif len(matched) >= len(group.ranks) and all(map(matched.__contains__, group.ranks)):
+            for rank, member in matched.items():
+                self._open[rank].pop(member.index, None)
+            if not creates:  # a rank outside a new group may get here later
+                del self._matched[slot]
+        elif creates and call.rank not in group.ranks:
+            del self._open[call.rank][call.index]
 
     def _claims_wrong_place(self, call: Call) -> bool:
         if call.op != "init_process_group":
@@ -124,7 +141,7 @@ class Pairing:
         if None not in (call.peer, partner.peer) and difference(call, partner):
             self._note_mismatch({call.rank: call, partner.rank: partner})
         else:
-            del self._open[call.rank, call.index], self._open[partner.rank, partner.index]
+            del self._open[call.rank][call.index], self._open[partner.rank][partner.index]
 
     def _note_mismatch(self, matched: MatchedCalls) -> None:
         # Later mismatches on a group follow from its first, and there may be thousands.

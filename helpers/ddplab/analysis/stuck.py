@@ -41,9 +41,8 @@ def abandoned_calls(history: RunHistory) -> dict[Rank, Call]:
     """
     returned = {r for r, known in enumerate(history.ranks) if isinstance(known.ending, Returned)}
     found: dict[Rank, Call] = {}
-    for call in history.pairing.open_calls() if returned else ():
-        collective = call.op not in POINT_TO_POINT + GROUP_CREATION
-        if collective and history.pairing.awaited(call).ranks & returned:
+    for call in history.pairing.calls_awaiting(returned) if returned else ():
+        if call.op not in POINT_TO_POINT + GROUP_CREATION:
             found.setdefault(call.rank, call)
     return found
 

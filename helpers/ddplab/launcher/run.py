@@ -1,11 +1,13 @@
 """What a launch gives back: a `Run`, or a `LaunchError`."""
 
+import os
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ddplab.analysis.chrome_trace import save_chrome_trace
 from ddplab.analysis.diagnosis import Diagnosis, Kind
 from ddplab.analysis.findings.finding import Finding
 from ddplab.display import show_diagnosis, show_error, show_results
@@ -45,6 +47,10 @@ class Run:
         from ddplab.plots.timeline import draw_timeline
 
         return draw_timeline(self, start, end)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the phases and calls to a .json file in Chrome's format, which Perfetto opens."""
+        save_chrome_trace(path, self.trace, self.spans, self.diagnosis, bool(self.simulated_gpus))
 
     def __repr__(self) -> str:
         return f"Run(results={reprlib.repr(self.results)})"
