@@ -88,7 +88,7 @@ class DataLoopWatcher(Watcher):
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         loop = self._starting = self._open(loader.dataset, sampler, loader.num_workers)
         if loop and isinstance(loop.tally, IndexTally) and own.get("in_order") is False:
-            loop.tally.ignore_samples()
+            loop.tally.ignore_samples()  # its batches don't come in the order of the requests
         return (loop,)
 
     def _begun(self, token: tuple[_OpenLoop | None], iterator: Any) -> None:
@@ -143,11 +143,11 @@ class DataLoopWatcher(Watcher):
             number = self._loops[key] = self._loops[key] + 1
             if is_watched(number):
                 first = number == 1 and len(self._loops) <= _MOST_DATASETS_DESCRIBED
-                tally = (
-                    StreamTally(workers or 0)
-                    if is_stream
-                    else IndexTally(dataset, size, sampler, first)
-                )
+                tally: IndexTally | StreamTally = StreamTally(workers or 0)
+                if not is_stream:
+                    tally = IndexTally(dataset, size, sampler, first)
+                    if number > _FIRST_LOOPS:  # samples cost more than all the rest
+                        tally.ignore_samples()
                 opened = _OpenLoop(tally, site, number, self._skipped[key], self._recorder.now())
                 self._unreported.append(opened)
             else:

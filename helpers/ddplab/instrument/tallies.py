@@ -80,7 +80,7 @@ class IndexTally:
         self._batches_to_check = _BATCHES_CHECKED if first else 0
 
     def ignore_samples(self) -> None:
-        """Look only at the indices, since batches may not come in the order of the requests."""
+        """Look only at the indices from now on."""
         self._checked, self._batches_to_check = frozenset(), 0
 
     def request(self, indices: Any) -> None:

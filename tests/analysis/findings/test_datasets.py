@@ -180,3 +180,15 @@ def test_a_shuffle_is_proof_and_draws_from_a_pool_are_not(seed, size, world_size
     pool = range(rng.choice([size // 4, size, 10 * size, 10**9]))
     draws = {rank: enumerate(rng.choices(pool, k=size)) for rank in range(world_size)}
     assert find_moved(draws) is None
+
+
+def test_an_error_of_ours_stops_only_the_watching():
+    def main():
+        from ddplab.instrument.tallies import IndexTally
+
+        IndexTally.deliver = None
+        return [len(inputs) for inputs, _ in DataLoader(dataset(), 12)]
+
+    run = launch(main, world_size=1)
+    assert run.results == [[12, 12]]
+    assert "stopped watching data loaders" in run.unwatched[0]

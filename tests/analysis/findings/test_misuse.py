@@ -217,3 +217,20 @@ def test_overlap_by_hand_under_compile_has_no_graph_break():
 
     run = launch(main, timeout=180)
     assert findings_of(run) == [] and run.results[0] == run.results[1]
+
+
+@pytest.mark.slow
+def test_on_simulated_gpus_only_the_early_use_is_reported():
+    def main():
+        torch.cuda.set_device(dist.get_rank())
+        total = torch.ones(2, device="cuda")
+        handle = dist.all_reduce(total, async_op=True)
+        assert total.is_cuda and total.cuda() is total
+        handle.wait()
+        total += 1
+        handle = dist.all_reduce(total, async_op=True)
+        total.cpu()
+        handle.wait()
+
+    (finding,) = findings_of(launch(main, simulated_gpus=2))
+    assert (finding.level, lines_of(finding)[1]) == ("bug", "total.cpu()")
