@@ -31,7 +31,7 @@ class _Pending:
 
     call: Call
     work: weakref.ref[dist.Work]
-    on_gpu: bool
+    is_nccl: bool
     outputs: tripwire.Tripwire = field(init=False)
     inputs: list[tuple[weakref.ref[torch.Tensor], int]] = field(default_factory=list)  # versions
     overtaken: bool = False  # a later call of its group has been waited for
@@ -49,6 +49,7 @@ class UnwaitedWatcher(Watcher):
         self._searches: Counter[int] = Counter()
         self._pending: list[_Pending] = []
         self._latest: dist.Work | None = None  # held, so that the program gets the same object
+        self._hears_gpu = False
         listeners.call.append(self.guarded(self._call))
         listeners.wait.append(self.guarded(self._waited))
         for name in OTHER_WAITS:
@@ -72,7 +73,13 @@ class UnwaitedWatcher(Watcher):
 
     def _follow(self, call: Call, arguments: dict[str, Any], work: dist.Work) -> None:
         inputs, outputs = _inputs_and_outputs(call, arguments)
-        pending = _Pending(call, weakref.ref(work), any(not t.is_cpu for t in inputs + outputs))
+        group = torch_private.unbox_group(arguments["process_group"])
+        is_nccl = "nccl" in _C10D_STATE.pg_map.get(group, ("",))[0]  # simulated GPUs' too
+        pending = _Pending(call, weakref.ref(work), is_nccl)
+        if is_nccl and not self._hears_gpu:  # not before simulated GPUs have replaced these
+            self._hears_gpu = True
+            for module in ("torch.cuda", "torch.accelerator"):
+                self.hook(f"{module}:synchronize", self._synchronize)
         pending.outputs = tripwire.Tripwire(
             self.guarded(lambda use: self._report(pending, use, self._site()))
         )
@@ -112,6 +119,10 @@ class UnwaitedWatcher(Watcher):
         for pending in earlier:
             pending.overtaken |= pending.call.group is waited.call.group
 
+    def _synchronize(self, *args: Any, **kwargs: Any) -> None:
+        for pending in [pending for pending in self._pending if pending.is_nccl]:
+            self._release(pending)
+
     def _polling(self, work: dist.Work) -> dist.Work | None:
         if not self._pending:
             return None
@@ -131,12 +142,11 @@ class UnwaitedWatcher(Watcher):
                 return
 
     def _report(self, pending: _Pending, use: tripwire.Use, site: SourceLine | None) -> None:
-        call, work = pending.call, pending.work()
+        call = pending.call
         self._release(pending)
         self._calls[id(call.site)] = _CALLS_OF_A_LINE
-        # The program may have synchronised the whole GPU, which isn't seen.
-        synchronised = pending.on_gpu and (work is None or work.is_completed())
-        self.send(EarlyUse(call.op, call.site, use, site, pending.overtaken or synchronised))
+        if not (pending.overtaken and pending.is_nccl):  # NCCL runs a group's calls in order
+            self.send(EarlyUse(call.op, call.site, use, site, pending.overtaken))
 
     def _release(self, pending: _Pending) -> None:
         pending.outputs.disarm()

@@ -23,7 +23,7 @@ class EarlyUse(Observation):
     call_site: SourceLine | None
     use: Literal["read", "write"]
     use_site: SourceLine | None
-    maybe_ordered: bool  # by a GPU's stream or by a later call, which is enough on NCCL
+    overtaken: bool  # a later call of the group was waited for, which only NCCL makes enough
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.distributed import _functional_collectives as functional
 
 from ddplab import launch
 from tests.analysis.findings.training import findings_of, lines_of, network, step, wrapped
+from tests.instrument.dry_runs import dry_run, join
 from tests.programs import run_case
 
 
@@ -222,15 +223,20 @@ def test_overlap_by_hand_under_compile_has_no_graph_break():
 @pytest.mark.slow
 def test_on_simulated_gpus_only_the_early_use_is_reported():
     def main():
-        torch.cuda.set_device(dist.get_rank())
+        join()
         total = torch.ones(2, device="cuda")
         handle = dist.all_reduce(total, async_op=True)
         assert total.is_cuda and total.cuda() is total
         handle.wait()
+        dist.all_reduce(total, async_op=True)
+        torch.cuda.synchronize()
+        total += 1
+        dist.all_reduce(total, async_op=True)
+        dist.all_reduce(torch.ones(1, device="cuda"))
         total += 1
         handle = dist.all_reduce(total, async_op=True)
         total.cpu()
         handle.wait()
 
-    (finding,) = findings_of(launch(main, simulated_gpus=2))
+    (finding,) = findings_of(dry_run(main))
     assert (finding.level, lines_of(finding)[1]) == ("bug", "total.cpu()")

@@ -59,9 +59,9 @@ def _used_early(uses: dict[Rank, EarlyUse]) -> Finding:
         "waited for."
     )
     advice = "The use races with the call. Keep the handle, and call its wait() before the use."
-    if may_be_right := all(own.maybe_ordered for own in uses.values()):
+    if may_be_right := all(own.overtaken for own in uses.values()):
         advice = (
-            "A later call or the whole GPU may have been waited for. That is enough on NCCL, but "
+            "Only a later call was waited for. That is enough on NCCL, but "
             "gloo finishes calls in any order. Call each handle's wait() before the use."
         )
     evidence = (*merged(calls), *merged(used))
