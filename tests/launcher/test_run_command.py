@@ -1,5 +1,6 @@
 """`ddplab run`, on scripts that know nothing of ddplab."""
 
+import json
 import signal
 
 import pytest
@@ -38,7 +39,10 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_a_hang_is_explained_and_drawn(tmp_path):
     source = (CASES / "uneven_batches.py").read_text() + JOIN + "main()"
-    code, _, err = finish(start(tmp_path, source, "--timeline", "hang.png", "train.py"))
+    outputs = ("--timeline", "hang.png", "--trace", "hang.json")
+    code, _, err = finish(start(tmp_path, source, *outputs, "train.py"))
+    events = json.loads((tmp_path / "hang.json").read_text())["traceEvents"]
+    assert any("all_reduce" in event["name"] for event in events)
     assert code == 1
     assert "train.py:22" in err
     assert "Rank 0 ran 5 backward passes and rank 1 ran 4" in err
@@ -138,6 +142,7 @@ def test_a_librarys_call_is_named_and_whole_stacks_have_no_frame_of_ours(tmp_pat
         ("--simulated-gpus -1 train.py", "simulated_gpus must be"),
         ("--timeline train.py train.py", "needs a .png"),
         ("--json train.py train.py", "needs a .json"),
+        ("--json a.json --trace a.json train.py", "different files"),
         ("--allow typo train.py", "knows no kind 'typo'"),
         ("--nnodes=2 train.py", "ddplab.record"),
         ("--node_rank 1 train.py", "--node-rank 1 can't be honoured"),

@@ -55,6 +55,7 @@ def run(
         bool, typer.Option("--stacks", help="After a failure, show each rank's whole stack.")
     ] = False,
     timeline: Annotated[Path | None, typer.Option(help="Save the timeline as this PNG.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Save this JSON trace, for Perfetto.")] = None,
     debug_rank: Annotated[int | None, typer.Option(help="This rank waits for a debugger.")] = None,
     debug_port: Annotated[int, typer.Option(help="The debugger's port, on loopback.")] = 5678,
     strict: Strict = False,
@@ -69,6 +70,9 @@ def run(
     with _refusing():
         options = ReportOptions(strict, allow or (), json_file)
         check_output("--timeline", timeline, ".png")
+        check_output("--trace", trace, ".json")
+        if trace and json_file and trace.resolve() == json_file.resolve():
+            raise ValueError("--trace and --json need different files.")
         if nproc_per_node is not None:
             if ranks is not None:
                 raise ValueError("-n and --nproc-per-node both give the number of ranks. Use one.")
@@ -102,6 +106,8 @@ def run(
         group_formed=done.group_formed,
         stacks=done.stacks,
     )
+    if trace:
+        done.run.save_trace(trace)
     if timeline:
         _save_timeline(done.run, timeline)
     raise typer.Exit(code)
