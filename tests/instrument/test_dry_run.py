@@ -326,6 +326,7 @@ def test_nccl_and_ddp_with_sync_batch_norm():
         assert_close(model.cpu().state_dict(), expected.state_dict())
 
     run = passes(train)
+    assert run.findings == []
     assert any("2 simulated GPUs, with torch.compile switched off" in text for text in run.checked)
 
 
@@ -338,7 +339,7 @@ def test_fsdp2_and_tensor_parallel():
     def train():
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-        from torch.distributed.tensor import parallel
+        from torch.distributed.tensor import Shard, distribute_tensor, parallel
 
         mesh = init_device_mesh("cuda", (2,))  # which joins the group and chooses the GPU
         rank = torch.cuda.current_device()
@@ -353,6 +354,9 @@ def test_fsdp2_and_tensor_parallel():
         model = parallel.parallelize_module(network().cuda(), mesh, plan)
         model(torch.cat([batch(0), batch(1)]).cuda()).square().sum().backward()
         same_gradients(model, scale=2)
+        heads = distribute_tensor(torch.ones(1, 2, 2, 4), mesh, [Shard(1)])
+        attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        assert attended.full_tensor().mean() == 1
 
     passes(train)
 

@@ -132,6 +132,9 @@ def cpu_tensors_that_cuda_accepts():
     output, lengths = pad_packed_sequence(nn.LSTM(4, 4).to(device)(packed)[0])
     assert (output + x[0, 0]).is_cuda and (lengths + torch.ones(2)).tolist() == [3, 4]
     torch.ones(4).expand_as(x).numpy()
+    number = torch.tensor(1, device=device)
+    (torch.arange(number) + torch.ones(2)[number] + torch.ones(1).repeat(number)).numpy()
+    torch.ones(1).add(torch.ones(1), alpha=number).numpy()
     model = DDP(nn.TransformerEncoderLayer(4, 2, 4).to(device), device_ids=[device])
     optimizer = torch.optim.Adam(model.parameters())
     for _ in range(2):

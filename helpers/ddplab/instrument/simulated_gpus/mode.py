@@ -87,8 +87,10 @@ class GpuMode(TorchFunctionMode):
         self, caller: FrameType, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         is_factory = func in _FACTORIES
-        if is_factory or name == "new_tensor":  # a list of tensors is only data to these
+        if name in rules.FROM_DATA:  # a list of tensors is only data to these
             tensors = [value for value in args[:1] if isinstance(value, torch.Tensor)]
+        elif is_factory:  # a tensor is only a size or a value to the others
+            tensors = []
         else:
             tensors = _tensors((*args, *kwargs.values()))
         place = self._common_place(caller, name, tensors) if tensors else Place(None, is_factory)
@@ -108,7 +110,7 @@ class GpuMode(TorchFunctionMode):
         if place.gpu is not None and name in rules.RANDOM:
             call = partial(self._generators.drawing, place.gpu, call)
         if place.gpu is not None and name in rules.ATTENTION:
-            call = partial(_with_any_kernel, call)
+            call = partial(_attend, self._node.has_mesh, call)
         result = call(*args, **kwargs)
 
         if pins:
@@ -141,6 +143,10 @@ class GpuMode(TorchFunctionMode):
         if name in rules.INDICES_ON_CPU and places[0].certain and places[0].gpu is not None:
             return places[0]
         is_strict = name in rules.ONE_DEVICE or (name == "getitem" and places[0] == CPU)
+        # A scalar on a GPU may be read as a number: an index, a dimension or a factor.
+        pairs = zip(places, tensors, strict=True)
+        if not any(place.gpu is not None and tensor.dim() for place, tensor in pairs):
+            is_strict = name in rules.ARITHMETIC and len(tensors) == 2
         if len(set(known)) > 1 and is_strict and callers.is_model(caller):
             self._node.rejected("one-device", name, known)
         is_certain = is_strict or all(place.certain for place in places)
@@ -149,9 +155,14 @@ class GpuMode(TorchFunctionMode):
         return Place(gpu, False)
 
 
-def _with_any_kernel(attention: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The script may have allowed only kernels that the CPU lacks."""
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+def _attend(on_mesh: bool, attention: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The script may allow only kernels that the CPU lacks, and DTensor can't shard the CPU's."""
+    if not on_mesh:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            return attention(*args, **kwargs)
+    from torch.distributed.tensor.experimental import implicit_replication  # slow to import
+
+    with sdpa_kernel(SDPBackend.MATH), implicit_replication():  # its causal mask is no DTensor
         return attention(*args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """NCCL, played by gloo. A group keeps the name of the backend that the script asked for."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
@@ -30,6 +31,7 @@ class Nccl:
         self._has_device_id = False
 
     def install(self) -> None:
+        warnings.filterwarnings("ignore", "Multiple backends are registered")  # gloo's two devices
         callers.around(NEW_PROCESS_GROUP, self._new_group)
         callers.around(f"{C10D}:_get_default_timeout", lambda original, backend: original("gloo"))
         for module in ("torch.distributed", C10D):
@@ -61,7 +63,7 @@ class Nccl:
         if backend == "gloo":
             return create(size, rank, ranks, backend, *args, **kwargs)
         kwargs["backend_options"] = None
-        group, store = create(size, rank, ranks, dist.Backend("cpu:gloo"), *args, **kwargs)
+        group, store = create(size, rank, ranks, dist.Backend("gloo"), *args, **kwargs)
         if group in _world.pg_map:  # which `get_backend` reads, and `new_group` inherits from
             _world.pg_map[group] = (backend, _world.pg_map[group][1])
         return group, store

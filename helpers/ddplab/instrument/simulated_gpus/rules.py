@@ -5,17 +5,21 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+ARITHMETIC = _names(
+    "add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv"
+)
+FROM_DATA = _names("tensor as_tensor asarray new_tensor")
+
 # These raise if their tensors are on different devices, unless the odd one is a scalar on the CPU.
 # Many others do too, but some take lengths or indices on the CPU, so only these are reported.
-ONE_DEVICE = _names("""
+ONE_DEVICE = ARITHMETIC | _names("""
     linear bilinear embedding embedding_bag conv1d conv2d conv3d conv_transpose1d conv_transpose2d
     conv_transpose3d batch_norm layer_norm group_norm instance_norm rms_norm prelu
     scaled_dot_product_attention multi_head_attention_forward lstm_cell gru_cell
     cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy
     binary_cross_entropy_with_logits cosine_similarity
     matmul rmatmul mm bmm mv dot addmm baddbmm einsum outer
-    add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv pow
-    addcmul addcdiv lerp maximum minimum eq ne lt le gt ge equal allclose and or
+    pow addcmul addcdiv lerp maximum minimum eq ne lt le gt ge equal allclose and or
     cat concat stack where masked_fill gather scatter scatter_add index_select
 """)
 

@@ -53,6 +53,8 @@ class TensorMethods:
 
     def _device(self, caller: FrameType, function: Function, *args: Any, **kwargs: Any) -> Any:
         if function is Device:
+            if len(args) == 1 and isinstance(args[0], Device):
+                return args[0]  # it may stand for a place
             is_index = len(args) == 1 and isinstance(args[0], int)
             return Device("cuda", *args) if is_index else Device(*args, **kwargs)
         if (real := function(*args)).type != "cpu":
