@@ -70,8 +70,7 @@ class GpuMode(TorchFunctionMode):
         if handler:
             return handler(caller, func, *args, **kwargs)
         if module == _C10D:
-            self._nccl.check(caller, func, args, kwargs)
-            return func(*args, **kwargs)
+            return self._nccl.run(caller, func, args, kwargs)
         return self._compute(caller, func, name.strip("_"), args, dict(kwargs))
 
     def _differentiate(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddplab.instrument.patching import find
@@ -20,6 +21,7 @@ from ddplab.instrument.targets.gpus import C10D
 _world = find(f"{C10D}:_world")
 _signature = cache(inspect.signature)
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv")
+_GATHERS_INTO_ONE = ("all_gather_single", "all_gather_into_tensor")
 _UNNAMED = "undefined"  # PyTorch's name for the backend of a group that was made without one
 
 
@@ -75,12 +77,16 @@ class Nccl:
             self.communicates("barrier", call.arguments.get("group"), [place])
         return original(*call.args, **call.kwargs)
 
-    def check(
-        self, caller: FrameType, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> None:
-        """Look at a collective, send or recv that is about to be made."""
+    def run(self, caller: FrameType, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a collective, send or recv."""
         group, name = kwargs.get("group"), function.__name__
-        tensors = tensors_in((args, kwargs))
+        self._check(caller, name, group, tensors_in((args, kwargs)))
+        if name in _GATHERS_INTO_ONE and _backend(group) != "gloo":
+            with torch.no_grad():  # unlike NCCL, gloo fails here on a tensor that requires grad
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _check(self, caller: FrameType, name: str, group: Any, tensors: list[torch.Tensor]) -> None:
         places = [self._places.of(tensor) for tensor in tensors]
         if callers.is_script(caller) or _is_older_name(caller):
             self.communicates(name, group, places)
