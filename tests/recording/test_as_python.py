@@ -36,6 +36,34 @@ if __name__ == "__main__":
         raise SystemExit(4)
     print(os.waitpid(pid, 0)[1])
 """
+# Gloo's threads run only when nothing else wants the core.
+LATE_THREADS = """\
+import os, sys, torch, torch.distributed as dist
+os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])
+earlier = set(os.listdir("/proc/self/task"))
+store = dist.FileStore(sys.argv[1])
+dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+for thread in set(os.listdir("/proc/self/task")) - earlier:
+    os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
+model(torch.ones(1, 2)).sum().backward()
+del model
+dist.destroy_process_group()
+"""
+# The ranks are forked to save importing torch, and each goes through Python's real shutdown.
+AGAIN_AND_AGAIN = """\
+import gc, os, sys, torch._dynamo, ddplab.record
+gc.freeze()
+statuses = set()
+for job in range(8):
+    for rank in "01":
+        if not os.fork():
+            os.environ.update(RANK=rank, WORLD_SIZE="2")
+            sys.argv[1:] = ["--to", "records", "late.py", f"store{job}"]
+            sys.exit(ddplab.record.main())
+    statuses |= {os.wait()[1], os.wait()[1]}
+print(statuses)
+"""
 RECORD = ["-m", "ddplab.record", "--to", "records"]
 slow = pytest.mark.slow
 
@@ -108,16 +136,12 @@ def test_children_run_and_end_without_a_mark_in_the_file(tmp_path):
 
 
 @slow
-def test_torch_is_imported_by_the_script_and_the_rank_ends_cleanly(tmp_path):
-    # The tensor's last owner is gloo's thread, which needs the GIL for it and is made to be late.
+def test_the_script_imports_torch_and_so_can_set_its_variables(tmp_path):
     source = (
         "import os; os.environ['OMP_NUM_THREADS'] = '1'; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\n"
         "import importlib.util; assert importlib.util.find_spec('torch')\n"
         "import torch, torch.distributed as dist\n"
-        "os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])\n"
         "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
-        "for thread in set(map(int, os.listdir('/proc/self/task'))) - {os.getpid()}:\n"
-        "    os.setpriority(os.PRIO_PROCESS, thread, 19)\n"
         "dist.all_reduce(torch.ones(3))\n"
         "dist.destroy_process_group()\n"
         "print(torch.get_num_threads())\n"
@@ -125,6 +149,13 @@ def test_torch_is_imported_by_the_script_and_the_rank_ends_cleanly(tmp_path):
     record = compare(tmp_path, source, "module.py")
     ops = [event.op for event in record.first if hasattr(event, "op")]
     assert (ops, record.ended.ending) == (["init_process_group", "all_reduce"], Returned(b""))
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and schedules threads")
+def test_ranks_shut_python_down_cleanly_though_gloos_threads_are_late(tmp_path):
+    (tmp_path / "late.py").write_text(LATE_THREADS)
+    assert python(tmp_path, "-c", AGAIN_AND_AGAIN, GLOO_SOCKET_IFNAME="lo") == (0, "{0}\n", "")
 
 
 def test_a_folder_that_cannot_be_made_is_refused_before_the_script_runs(tmp_path):

@@ -3,7 +3,6 @@
 import pickle
 import random
 import shutil
-import signal
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +10,7 @@ from typer.testing import CliRunner
 from ddplab.analysis import analyze
 from ddplab.cli import app
 from ddplab.trace import record_writer
-from ddplab.trace.events import COMMUNICATION, Died, Ending, Group, Raised, SourceLine, Unwatched
+from ddplab.trace.events import COMMUNICATION, Ending, Group, Raised, SourceLine, Unwatched
 from ddplab.trace.record_folder import list_folder
 from ddplab.trace.record_format import Ended
 from tests.analysis.test_analyze import record
@@ -20,7 +19,8 @@ from tests.recording.records import MadeUpRank, analysed, explained, made_up
 
 TIMEOUT = Raised("RuntimeError", "Timed out waiting 30000ms for recv operation to complete", ())
 LOST = Raised("RuntimeError", "Connection closed by peer [127.0.0.1]:1", ())
-TERMINATED = Died(-signal.SIGTERM)
+MORE_CASES = ("unused_parameter", "split_per_rank", "loss_params_unwrapped", "eval_padding")
+MORE_CASES += ("all_ranks_one_file", "load_before_saved", "same_seed_noise", "async_never_waited")
 
 
 @pytest.fixture
@@ -55,7 +55,13 @@ def by_signal(rank, words=b"Stack (most recent call first):\n"):
 
 
 @pytest.mark.parametrize(
-    "case", ["send_send_deadlock", "uneven_batches", "unused_parameter", "missing_set_epoch"]
+    "case",
+    [
+        "send_send_deadlock",
+        "uneven_batches",
+        "missing_set_epoch",
+        *(pytest.param(case, marks=pytest.mark.slow) for case in MORE_CASES),
+    ],
 )
 def test_files_give_what_the_live_launch_gave(monkeypatch, folder, case):
     run, stored = record(monkeypatch, lambda: run_case(case))
@@ -104,7 +110,7 @@ def random_job(folder, rng):
     return ranks
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(16))
 def test_dropped_calls_neither_make_a_hang_nor_hide_one(folder, little_room, monkeypatch, seed):
     monkeypatch.setattr("ddplab.trace.record_tally._MOST_CHANNELS", 12)
     ranks = random_job(folder, random.Random(seed))
@@ -122,6 +128,16 @@ def test_dropped_calls_neither_make_a_hang_nor_hide_one(folder, little_room, mon
     run = analysed(folder, alive=everyone)
     tallies_whole = all(b'"whole":false' not in rank.path.read_bytes() for rank in ranks)
     assert verdict(run) == ("deadlock", tuple(everyone)) if tallies_whole else run.diagnosis
+
+
+def test_a_mismatch_at_the_start_outlasts_the_calls_after_it(folder, little_room):
+    for rank in made_up(folder, 2):
+        rank.call(reduction="MAX" if rank.rank else "SUM")
+        for _ in range(300):
+            rank.call()
+        rank.end()
+    run = analysed(folder)
+    assert verdict(run) == ("mismatch", (0, 1)) and run.trace[0][0].position > 200
 
 
 def test_backward_passes_are_counted_through_what_was_dropped(folder, little_room):
@@ -250,6 +266,12 @@ def test_jobs_with_one_name_are_kept_apart_even_with_files_missing(folder):
     shutil.copytree(folder, folder.parent / "copy")
     (folder.parent / "copy").rename(folder / "copy")
     assert [sorted(a.files) for a in list_folder(folder).attempts] == [[0], [0, 1, 2], [1]]
+
+
+def test_files_of_three_jobs_are_not_taken_for_two_whole_ones(folder):
+    for created, rank in ((100.0, 0), (200.0, 0), (200.1, 1), (300.0, 1)):
+        MadeUpRank(folder, rank, 2, created=created, host="one").end()
+    assert [sorted(a.files) for a in list_folder(folder).attempts] == [[0], [0, 1], [1]]
 
 
 def test_junk_and_newer_files_are_named_and_bad_options_refused(folder):

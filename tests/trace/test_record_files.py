@@ -89,6 +89,21 @@ def test_a_batch_is_one_write_and_an_unwritable_observation_ends_only_its_kind(
     assert len(writes) == 1000
 
 
+def test_a_signal_handler_may_send_in_the_middle_of_a_write(tmp_path, monkeypatch):
+    rank, pwrite = MadeUpRank(tmp_path, 0, 1), os.pwrite
+
+    def interrupted(*args):
+        monkeypatch.setattr(os, "pwrite", pwrite)
+        rank.send(Unwatched("sent by", "the handler"))
+        return pwrite(*args)
+
+    monkeypatch.setattr(os, "pwrite", interrupted)
+    rank.call()
+    rank.end()
+    record = read_record(rank.path)
+    assert len(record.first) == 3 and [seen.part for seen in record.observations()] == ["sent by"]
+
+
 def test_files_of_format_1_are_still_explained(tmp_path):
     """A real job wrote them. Never write them again to make this pass."""
     (tmp_path / "records").symlink_to(FORMAT_1)

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -46,7 +47,7 @@ def keep_from_children(*fds: int) -> None:
 
 
 def start_pulse(fd: int, send: RecordSender, sites: Sites, now: Callable[[], float]) -> None:
-    """Note once a second that the process is alive and, if it has been quiet, at which line."""
+    """Note once a second that the process is alive, and at which line."""
     main = threading.get_ident()
 
     def beat() -> None:
@@ -55,20 +56,25 @@ def start_pulse(fd: int, send: RecordSender, sites: Sites, now: Callable[[], flo
         with contextlib.suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_EX)
         while True:
-            batches = send.batches
             time.sleep(PULSE_SECONDS)
             with contextlib.suppress(Exception):
-                send.pulse(
-                    now(), sites.innermost(_stack(main)) if send.batches == batches else None
-                )
+                send.pulse(now(), sites.innermost(_stack(main)))
                 os.close(os.dup(fd))  # at which NFS sends what it has cached to its server
 
     _thread.start_new_thread(beat, ())  # unlike a `Thread`, the script never sees it
 
 
 def _stack(thread: int) -> list[tuple[str, int]]:
-    frames = traceback.walk_stack(sys._current_frames()[thread])
-    return [(frame.f_code.co_filename, line or 0) for frame, line in frames]
+    # `_current_frames` holds a lock that every new thread state needs. A collection in there could
+    # run finalizers, which may give the GIL to a thread that then waits for that lock.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = traceback.walk_stack(sys._current_frames()[thread])
+        return [(frame.f_code.co_filename, line or 0) for frame, line in frames]
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def let_gloo_finish() -> None:

@@ -114,6 +114,7 @@ class Recording:
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
             self._finish(Ended(Returned(b""), self._now()))
+            self._send.close()  # a shutdown would freeze the pulse's thread, even in a write
             if self._is_watching:
                 process.let_gloo_finish()
 

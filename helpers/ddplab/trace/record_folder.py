@@ -13,6 +13,8 @@ from ddplab.trace.events import Rank
 from ddplab.trace.record_format import PULSE_SECONDS, SUFFIX, Header, Pulse
 from ddplab.trace.record_reader import NotARecord, read_front
 
+_SLOWEST_START_SECONDS = 90.0
+
 
 def create_file(folder: Path, rank: Rank, restarts: int) -> tuple[Path, int]:
     """A new file and its descriptor. No earlier file is ever opened."""
@@ -98,7 +100,7 @@ def _split(files: list[RankFile]) -> list[Attempt]:
         for file in files:
             rank = file.header.rank
             next(a for a in attempts if rank not in a.files).files[rank] = file
-        if all(_agree_on_restarts(list(attempt.files.values())) for attempt in attempts):
+        if all(_started_together(list(attempt.files.values())) for attempt in attempts):
             return attempts
     attempts, last_alive = [], 0.0
     for file in files:
@@ -107,7 +109,7 @@ def _split(files: list[RankFile]) -> list[Attempt]:
             not attempts
             or header.rank in attempts[-1].files
             or header.created > last_alive + 3 * PULSE_SECONDS
-            or not _agree_on_restarts([*attempts[-1].files.values(), file])
+            or not _started_together([*attempts[-1].files.values(), file])
         ):
             attempts.append(Attempt())
             last_alive = 0.0
@@ -116,7 +118,11 @@ def _split(files: list[RankFile]) -> list[Attempt]:
     return attempts
 
 
-def _agree_on_restarts(files: list[RankFile]) -> bool:
-    """Whether the ranks of each agent have the same count."""
+def _started_together(files: list[RankFile]) -> bool:
+    """Whether each agent's ranks began at about one time, and after as many restarts."""
+    began: dict[tuple[str, int], list[float]] = {}
+    for file in files:
+        began.setdefault((file.header.host, file.header.node), []).append(file.header.created)
     agents = {(file.header.host, file.header.node, file.header.restarts) for file in files}
-    return len(agents) == len({agent[:2] for agent in agents})
+    spread = max(max(times) - min(times) for times in began.values())
+    return len(agents) == len(began) and spread < _SLOWEST_START_SECONDS

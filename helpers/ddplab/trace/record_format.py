@@ -60,7 +60,7 @@ class Pulse:
     """The latest sign that the process is alive, and how much the file should hold by then."""
 
     time: float
-    site: SourceLine | None = None  # the main thread's line, if the rank has been quiet
+    site: SourceLine | None = None  # the main thread's line
     batches: int = 0
     observations: int = 0
     ended: bool = False

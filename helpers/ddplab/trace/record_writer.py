@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,7 @@ class RecordSender(Sender):
 
     def __init__(self, fd: int, header: Header) -> None:
         super().__init__()
+        self._lock: Any = threading.RLock()
         self.batches = 0
         self._fd, self._rank = fd, header.rank
         self._space = RecordSpace(fd)
@@ -51,6 +53,13 @@ class RecordSender(Sender):
         self._space.append(b"%b%d" % (form.MAGIC, form.VERSION) + line_of(form.HEADER, 0, header))
         self._pulse_offset = self._space.reserve(form.PULSE_BYTES)
         self._put_pulse(Pulse(0.0))
+
+    def _flush(self, message: Any, wait: bool) -> None:
+        # A handler of SIGTERM may save a checkpoint, and so send, in the middle of a write.
+        if not self._lock._is_owned():
+            Sender._flush(self, message, wait)
+        elif self._open:
+            self._held.append(message)
 
     def write(self, items: list[Any]) -> None:
         # This runs on cold caches, where each further function costs several microseconds.

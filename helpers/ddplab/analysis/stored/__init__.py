@@ -108,11 +108,12 @@ def _replay(
         known, state, shift = history.ranks[rank], states.get(rank), shifts[rank]
         latest: list[Any] = record.first
         if record.tally:
-            for event in record.first:
-                add(rank, shifted(event, shift))
-            known.waiting, known.backward_passes = None, record.tally.backward_passes
-            if known.spans and known.spans[-1].end is None:
-                known.spans.pop()
+            # The first calls are only paired. As in a live run, the history has no hole in it.
+            for call in record.first:
+                if type(call) is Call:
+                    add(rank, shifted(call, shift))
+            known.issued.clear()
+            known.backward_passes = record.tally.backward_passes
             latest = record.latest
         for event in state.events if state else latest:
             add(rank, shifted(event, shift))

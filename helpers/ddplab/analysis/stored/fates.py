@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ddplab.analysis import crashes
 from ddplab.analysis.history import RunHistory
 from ddplab.analysis.stored.clocks import time_of
-from ddplab.trace.events import Died, Ending, Raised, Resumed, Returned, SourceLine, Waiting
+from ddplab.trace.events import Call, Died, Ending, Raised, Resumed, Returned, SourceLine, Waiting
 from ddplab.trace.record_format import Pulse
 from ddplab.trace.record_reader import RankRecord
 
@@ -68,7 +68,8 @@ def state_of(sighting: Sighting) -> RankState:
         events = _until_failed_wait(events)
     last_event = time_of(events[-1]) if events else 0.0
     moved_on = pulse.batches > record.batches
-    site = pulse.site if pulse.time >= last_event and not moved_on else None
+    last_call = next((event.start for event in reversed(events) if type(event) is Call), 0.0)
+    site = pulse.site if pulse.time >= last_call else None
     if isinstance(ending, Raised):
         site = next(iter(ending.stack), None)
     elif isinstance(ending, Died):
