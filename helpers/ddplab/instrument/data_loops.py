@@ -4,8 +4,7 @@ import copy
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,11 +12,11 @@ from torch.utils import data
 
 from ddplab.instrument.dataset_contents import attributes, length_of
 from ddplab.instrument.hooks import Listeners, Watcher, drop
+from ddplab.instrument.open_loop import OpenLoop
 from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.tallies import IndexTally, StreamTally
 from ddplab.instrument.targets.data import LOADER, NEXT_DATA, NEXT_INDEX
-from ddplab.trace.data_loops import DataLoop
-from ddplab.trace.events import FSDP, Call, Group, SourceLine
+from ddplab.trace.events import FSDP, Call, SourceLine
 from ddplab.trace.observations import ModelId
 
 _FIRST_LOOPS = 3
@@ -29,30 +28,6 @@ _MOST_UNREPORTED = 8
 def is_watched(number: int) -> bool:
     """Whether a line's n-th loop is: 1 to 3, 15 and 16, 31 and 32, 63 and 64, and so on."""
     return number <= _FIRST_LOOPS or (number >= 15 and (number + number % 2).bit_count() == 1)
-
-
-@dataclass(eq=False)
-class _OpenLoop:
-    """What is known so far of a loop that has not been reported yet."""
-
-    tally: IndexTally | StreamTally
-    site: SourceLine | None
-    number: int
-    skipped: int
-    began: float
-    ended: float = 0.0
-    iterator: Callable[[], Any] = lambda: None  # a weak reference, while the loop goes on
-    batches: int = 0
-    trained_batches: int = 0
-    awaits_backward: bool = False
-    without_grad: bool = False
-    complete: bool = False
-    settled: bool = False  # training has gone on, so later calls aren't about this loop
-    model: ModelId | None = None
-    gathered: bool = False
-    combined: bool = False
-    summed_over: Group | None = None
-    summed_at: SourceLine | None = None
 
 
 class DataLoopWatcher(Watcher):
@@ -70,10 +45,10 @@ class DataLoopWatcher(Watcher):
         self._on_backward = self.guarded(self._backward)
         self._loops: Counter[tuple[SourceLine | None, int]] = Counter()
         self._skipped: Counter[tuple[SourceLine | None, int]] = Counter()
-        self._by_iterator: dict[int, _OpenLoop] = {}
-        self._unreported: list[_OpenLoop] = []
-        self._starting: _OpenLoop | None = None  # workers ask for indices as they are started
-        self._latest: _OpenLoop | None = None
+        self._by_iterator: dict[int, OpenLoop] = {}
+        self._unreported: list[OpenLoop] = []
+        self._starting: OpenLoop | None = None  # workers ask for indices as they are started
+        self._latest: OpenLoop | None = None
         listeners.call.append(self.guarded(self._call))
         self.hook(f"{LOADER}:DataLoader.__iter__", self._begin, self._begun, self._not_begun)
         self.hook(NEXT_INDEX, self._loop_of, lambda loop, indices: loop.tally.request(indices))
@@ -81,7 +56,7 @@ class DataLoopWatcher(Watcher):
             self.hook(target, self._loop_of, self._deliver, self._stop)
         self.hook("torch.utils.data:DistributedSampler.__iter__", _used_directly, self._sample)
 
-    def _begin(self, loader: data.DataLoader) -> tuple[_OpenLoop | None]:
+    def _begin(self, loader: data.DataLoader) -> tuple[OpenLoop | None]:
         own = attributes(loader)
         if reused := self._by_iterator.pop(id(own.get("_iterator")), None):  # persistent workers
             reused.iterator = lambda: None
@@ -91,7 +66,7 @@ class DataLoopWatcher(Watcher):
             loop.tally.ignore_samples()  # its batches don't come in the order of the requests
         return (loop,)
 
-    def _begun(self, token: tuple[_OpenLoop | None], iterator: Any) -> None:
+    def _begun(self, token: tuple[OpenLoop | None], iterator: Any) -> None:
         self._starting = None
         if loop := token[0]:
             key, forget = id(iterator), self._by_iterator.pop
@@ -101,10 +76,10 @@ class DataLoopWatcher(Watcher):
     def _not_begun(self, token: Any, error: BaseException) -> None:
         self._starting = None
 
-    def _loop_of(self, iterator: Any) -> _OpenLoop | None:
+    def _loop_of(self, iterator: Any) -> OpenLoop | None:
         return self._by_iterator.get(id(iterator), self._starting)
 
-    def _deliver(self, loop: _OpenLoop, batch: Any) -> None:
+    def _deliver(self, loop: OpenLoop, batch: Any) -> None:
         if loop.tally.is_full:
             self._report(loop)
             return
@@ -115,7 +90,7 @@ class DataLoopWatcher(Watcher):
         loop.awaits_backward, loop.settled = True, False
         self._latest = loop
 
-    def _stop(self, loop: _OpenLoop, error: BaseException) -> None:
+    def _stop(self, loop: OpenLoop, error: BaseException) -> None:
         if isinstance(error, StopIteration):
             loop.complete, loop.awaits_backward, loop.ended = True, False, self._recorder.now()
             self._let_go(loop)
@@ -128,7 +103,7 @@ class DataLoopWatcher(Watcher):
             self._deliver(loop, None)
             loop.complete = True
 
-    def _open(self, dataset: Any, sampler: Any, workers: int | None) -> _OpenLoop | None:
+    def _open(self, dataset: Any, sampler: Any, workers: int | None) -> OpenLoop | None:
         """Report the loops that are over, and start another, if it is its turn to be watched."""
         for loop in list(self._unreported):
             # One sum may serve several evaluations, so those wait until training goes on.
@@ -148,7 +123,7 @@ class DataLoopWatcher(Watcher):
                     tally = IndexTally(dataset, size, sampler, first)
                     if number > _FIRST_LOOPS:  # samples cost more than all the rest
                         tally.ignore_samples()
-                opened = _OpenLoop(tally, site, number, self._skipped[key], self._recorder.now())
+                opened = OpenLoop(tally, site, number, self._skipped[key], self._recorder.now())
                 self._unreported.append(opened)
             else:
                 self._skipped[key] += 1
@@ -178,7 +153,7 @@ class DataLoopWatcher(Watcher):
         if not self._unreported:
             self._listen()
 
-    def _enclosing(self) -> _OpenLoop | None:
+    def _enclosing(self) -> OpenLoop | None:
         """The innermost loop that goes on, and whose batch has had no backward pass."""
         waiting = (loop for loop in reversed(self._unreported) if loop.awaits_backward)
         return next(
@@ -193,42 +168,20 @@ class DataLoopWatcher(Watcher):
         if call.op != "broadcast" or call.peer != 0:
             for earlier in self._unreported:
                 earlier.combined = earlier.combined or not earlier.settled
-        loop = self._latest
-        if loop is None or loop.summed_over:
-            return
-        if "gather" in call.op:
-            loop.gathered = True
-        elif call.reduction in ("SUM", "AVG") and not loop.gathered:
-            loop.summed_over, loop.summed_at = call.group, call.site
+        if self._latest:
+            self._latest.note_call(call)
 
-    def _let_go(self, loop: _OpenLoop) -> None:
+    def _let_go(self, loop: OpenLoop) -> None:
         self._by_iterator.pop(id(loop.iterator()), None)
         loop.iterator = lambda: None
 
-    def _report(self, loop: _OpenLoop) -> None:
+    def _report(self, loop: OpenLoop) -> None:
         self._let_go(loop)
         if loop not in self._unreported:
             return
         self._unreported.remove(loop)
-        # A lone batch that training merely follows, as in next(iter(loader)), isn't trained on.
-        trained = loop.trained_batches >= (1 if loop.complete else 2)
-        if loop.batches and (read := loop.tally.summary()):
-            self.send.soon(
-                DataLoop(
-                    read=read,
-                    complete=loop.complete,
-                    site=loop.site,
-                    number=loop.number,
-                    skipped=loop.skipped,
-                    times=(loop.began, loop.ended or self._recorder.now()),
-                    trained=trained,
-                    without_grad=loop.without_grad,
-                    model=loop.model,
-                    summed_over=None if trained else loop.summed_over,
-                    summed_at=None if trained else loop.summed_at,
-                    combined=loop.combined,
-                )
-            )
+        if loop.batches and (report := loop.report(self._recorder.now())):
+            self.send.soon(report)
 
     def close(self) -> None:
         for loop in list(self._unreported):

@@ -4,13 +4,12 @@
 """
 
 import builtins
-import functools
 import io
 import os
 import platform
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +19,11 @@ from numpy.lib import _datasource as tables
 from numpy.lib import format as arrays
 
 from ddplab.instrument import checksums, file_contents
-from ddplab.instrument.hooks import Listeners, Watcher, hidden
+from ddplab.instrument.hooks import Listeners, Watcher
+from ddplab.instrument.observed import Observed
 from ddplab.instrument.patching import patch
 from ddplab.instrument.recorder import Recorder
+from ddplab.instrument.tripwire import module_of
 from ddplab.trace.events import POINT_TO_POINT, Call
 from ddplab.trace.files import FileWrite, LastRead, Moment
 
@@ -31,33 +32,6 @@ _COMPARED_OF_A_LINE, _REPORTED_OF_A_LINE = 16, 1000
 _NOT_RESULTS = re.compile(
     r"^/(dev/(?!shm/)|proc/|sys/)|[/\\](\.cache|__pycache__|\.triton|torchinductor_[^/\\]*)[/\\]"
 )
-
-
-class _Observed:
-    """A function with a look at each call's outcome. Like a builtin, it never becomes a method."""
-
-    def __init__(self, original: Any, done: Callable[..., Any], failed: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, original)
-        self._parts = original, done, failed
-
-    @hidden
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        original, done, failed = self._parts
-        try:
-            result = original(*args, **kwargs)
-        except FileNotFoundError as error:
-            failed(error)
-            raise
-        done(result, *args, **kwargs)
-        return result
-
-    def __reduce__(self) -> Any:
-        original = self._parts[0]
-        return "open" if self is io.open else (_same, (original,))
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 class FileWatcher(Watcher):
@@ -78,15 +52,15 @@ class FileWatcher(Watcher):
         self.hook("torch:save", self._save, self._saved, self._not_saved)
         patch("torch.serialization:save", lambda _: torch.save)  # where pickle looks for it
         missing, renamed = self.guarded(self._missing), self.guarded(self._renamed)
-        opener = _Observed(io.open, self.guarded(self._opened), missing)
+        opener = Observed(io.open, self.guarded(self._opened), missing)
         for owner, name, replacement in (
             (builtins, "open", opener),
             (io, "open", opener),
             # NumPy's text files are opened by the `open` that it found when it was imported.
-            (tables, "open", _Observed(tables.open, self.guarded(self._opened), missing)),
-            (os, "replace", _Observed(os.replace, renamed, missing)),
-            (os, "rename", _Observed(os.rename, renamed, missing)),
-            (arrays, "write_array", _Observed(arrays.write_array, self.guarded(self._array), id)),
+            (tables, "open", Observed(tables.open, self.guarded(self._opened), missing)),
+            (os, "replace", Observed(os.replace, renamed, missing)),
+            (os, "rename", Observed(os.rename, renamed, missing)),
+            (arrays, "write_array", Observed(arrays.write_array, self.guarded(self._array), id)),
         ):
             setattr(owner, name, replacement)
 
@@ -101,6 +75,8 @@ class FileWatcher(Watcher):
 
     def _begin(self, name: Any) -> tuple[FileWrite | None, bool]:
         """Report the start of a write that matters, and say whether its contents are wanted."""
+        if _is_ddplabs_own():
+            return None, False
         site = self._recorder.site()
         count = self._writes[id(site)] = self._writes[id(site)] + 1
         if site is None or count > _REPORTED_OF_A_LINE or (path := _path(name)) is None:
@@ -192,6 +168,15 @@ def _path(name: Any) -> str | None:
         return None
     is_special = os.path.exists(path) and not os.path.isfile(path)
     return None if is_special or _NOT_RESULTS.search(given) else path
+
+
+def _is_ddplabs_own() -> bool:
+    """Whether the running write is the launcher's, such as that of the rendezvous port."""
+    frame = sys._getframe()
+    between = (__name__, Watcher.__module__, Observed.__module__, "pathlib")
+    while frame.f_back and module_of(frame).startswith(between):
+        frame = frame.f_back
+    return module_of(frame).startswith("ddplab.")
 
 
 def _node() -> str:

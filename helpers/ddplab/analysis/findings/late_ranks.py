@@ -15,7 +15,7 @@ from ddplab.analysis.history import RunHistory
 from ddplab.trace.events import JOIN, Call, Rank
 
 _CALLS_READ = 2000
-_ALL_MEET = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "barrier")
+_ALL_MEET = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "barrier", "broadcast")
 # The run is cut into this many parts, and a rank must be late in all but one.
 _PARTS = 16
 _SHORTEST_DELAY = 0.03  # in a part
