@@ -14,7 +14,7 @@ from ddplab.instrument.hooks import Listeners, Watcher
 from ddplab.instrument.patching import find
 from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.targets.data import OTHER_WAITS, WORK
-from ddplab.trace.events import Call, SourceLine
+from ddplab.trace.events import POINT_TO_POINT, Call, SourceLine
 from ddplab.trace.misuse import EarlyUse, Followed
 
 _CALLS_OF_A_LINE = 64
@@ -103,7 +103,7 @@ class UnwaitedWatcher(Watcher):
             pending.outputs.arm(tensor)
         if len(self._pending) > _MOST_PENDING:
             self._release(self._pending[0])
-        if self._calls[line] == 1 and call.op not in ("send", "recv"):
+        if self._calls[line] == 1 and call.op not in POINT_TO_POINT:
             self.send.soon(Followed("wait", call.site))
 
     def _waited(self, work: dist.Work) -> None:
@@ -116,8 +116,9 @@ class UnwaitedWatcher(Watcher):
             waited = earlier.pop()
             self._check_inputs(waited)
             self._release(waited)
-        for pending in earlier:
-            pending.overtaken |= pending.call.group is waited.call.group
+        for pending in earlier:  # NCCL has a stream for transfers, and another for collectives
+            alike = (pending.call.op in POINT_TO_POINT) == (waited.call.op in POINT_TO_POINT)
+            pending.overtaken |= alike and pending.call.group is waited.call.group
 
     def _synchronize(self, *args: Any, **kwargs: Any) -> None:
         for pending in [pending for pending in self._pending if pending.is_nccl]:

@@ -27,6 +27,7 @@ def test_reads_and_writes_under_any_name():
         total, parts = torch.ones(3), [torch.zeros(2), torch.zeros(2)]
         handle = dist.all_reduce(total, async_op=True)
         first = total[0]
+        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
         first.item()
         handle.wait()
         handle = dist.all_gather(parts, torch.ones(2), async_op=True)
