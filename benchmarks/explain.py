@@ -161,10 +161,12 @@ def time_writes(folder):
         spent.append(time.perf_counter() - start)
 
     made.send.write = timed
+    steps = []
     for step in range(STEPS):
+        spent.clear()
         made.step(step)
-    writes = len(spent) / STEPS
-    print(f"writing: {1e6 * writes * median(spent):.0f} us a step, in {writes:.1f} median writes")
+        steps.append(sum(spent))
+    print(f"writing: {1e6 * median(steps):.0f} us in the median step")
 
 
 def main():

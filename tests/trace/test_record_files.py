@@ -85,8 +85,16 @@ def test_a_batch_is_one_write_and_an_unwritable_observation_ends_only_its_kind(
     rank.call()
     monkeypatch.setattr(os, "pwrite", lambda *args: writes.append(args) or pwrite(*args))
     for _ in range(1000):
+        rank.call()
+    assert len(writes) == 2000  # the start of a wait goes with its end
+
+
+def test_a_short_reading_never_begins_within_the_last_batches(tmp_path):
+    rank = MadeUpRank(tmp_path, 0, 1)
+    for step in range(2000):
         rank.call(wait=False)
-    assert len(writes) == 1000
+        if step > 1500 and step % 25 == 0:
+            assert 60 <= len(read_record(rank.path, 60).latest) < 600
 
 
 def test_a_signal_handler_may_send_in_the_middle_of_a_write(tmp_path, monkeypatch):

@@ -13,18 +13,18 @@ from ddplab.trace.record_reader import NotARecord, RankRecord, read_front, read_
 from ddplab.trace.sites import Sites, Source
 
 WATCH_SECONDS = 2.5 * PULSE_SECONDS
-# Of the ranks' latest batches, this many are read in all, so that a large job takes no longer.
-_BATCHES_READ, _FEWEST_BATCHES = 32_000, 100
+# Of the ranks' latest batches, about this many are read in all, so that a large job takes no longer.
+_BATCHES_READ, _FEWEST_BATCHES = 16_000, 60
 
 
 def look_at(attempt: Attempt, seconds: float = WATCH_SECONDS) -> dict[Rank, Sighting]:
     """If a rank has no ending, this takes `seconds` at least. No host's clock is relied on."""
     deadline = time.monotonic() + seconds
-    most = max(_BATCHES_READ // len(attempt.files), _FEWEST_BATCHES)
+    enough = max(_BATCHES_READ // len(attempt.files), _FEWEST_BATCHES)
     records = {}
     for rank, file in attempt.files.items():
         with contextlib.suppress(NotARecord, OSError):  # it has been removed since it was listed
-            records[rank] = read_record(file.path, most)
+            records[rank] = read_record(file.path, enough)
     if not all(record.ended or record.dump for record in records.values()):
         time.sleep(max(deadline - time.monotonic(), 0))
     sightings = {}

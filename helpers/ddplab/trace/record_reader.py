@@ -80,19 +80,19 @@ def read_front(path: Path) -> tuple[Header, Pulse | None]:
     return header, pulse
 
 
-def read_record(path: Path, most_batches: int = 1 << 30) -> RankRecord:
-    """The file's contents, with about `most_batches` of its latest traffic at most."""
+def read_record(path: Path, enough_batches: int = 1 << 30) -> RankRecord:
+    """The file's contents, with the latest traffic from a tally `enough_batches` ago or more."""
     for _ in range(2):  # a ring that is read while it turns may seem to have a hole
         record = RankRecord(*read_front(path))
         with path.open("rb") as file:
             data = file.read(2 * form.LARGEST_FILE)
         streams = intact_lines(data)
         record.ended, record.dump = _single(streams, form.END, Ended), dump_in(data)
-        _read_traffic(record, streams, most_batches)
+        _read_traffic(record, streams, enough_batches)
         early, late = (streams.get(s, {}) for s in (form.OBSERVATIONS, form.LATE_OBSERVATIONS))
         record.observed = (
             [early[number] for number in _first_run(early)],
-            [late[number] for number in _last_run(late)[-max(most_batches // 4, 1) :]],
+            [late[number] for number in _last_run(late)[-max(enough_batches // 2, 1) :]],
         )
         pulse = record.pulse
         record.cut |= not pulse or bool(pulse.failure) or pulse.batches > record.batches
@@ -124,12 +124,12 @@ def _last_run(lines: dict[int, bytes]) -> range:
 
 
 def _read_traffic(
-    record: RankRecord, streams: dict[bytes, dict[int, bytes]], most_batches: int
+    record: RankRecord, streams: dict[bytes, dict[int, bytes]], enough_batches: int
 ) -> None:
     batches, tallies = streams.get(form.TRAFFIC, {}), streams.get(form.TALLIES, {})
     first, latest = _first_run(batches), _last_run(batches)
     if starts := sorted(number for number in tallies if number in latest):
-        start = next((n for n in starts if latest.stop - n <= most_batches), starts[-1])
+        start = max((n for n in starts if latest.stop - n >= enough_batches), default=starts[0])
         first, latest = first[: min(tallies)], range(start, latest.stop)
     else:
         record.cut = latest.stop > first.stop

@@ -40,6 +40,7 @@ class RecordSender(Sender):
         self._space = RecordSpace(fd)
         self._traffic, self._late = Ring(_LATEST_TRAFFIC), Ring(_LATE_OBSERVATIONS)
         self._short_traffic: set[int] = set()  # the shorthands that are written as they come
+        self._short_waits: set[int] = set()
         self._expander, self._counter = Expander(), TallyCounter()
         self._definitions_left, self._observations_left = _DEFINITIONS, _OBSERVATIONS
         self._first_left = _FIRST_TRAFFIC
@@ -70,6 +71,10 @@ class RecordSender(Sender):
                     items, pulse = self._traffic_among(items)
                     plain = [each if type(each) is tuple else to_json(each) for each in items]
                     break
+            else:
+                # A wait matters only if it lasts, and then the next pulse writes it.
+                if items and items[-1][0] in self._short_waits:
+                    return self._held.extendleft(reversed(items))
             if items and not self._failure:
                 body = f"t {self.batches} {''.join(json_pieces(plain, 0))}".encode()
                 data = b"\n%08x %b\n" % (crc32(body), body)
@@ -145,6 +150,8 @@ class RecordSender(Sender):
                 self._space.append(data)
                 self._short_traffic.add(shorthand.number)
                 self._counter.define(shorthand)
+                if isinstance(shorthand.template, Waiting):
+                    self._short_waits.add(shorthand.number)
 
     def _write_traffic(self, data: bytes) -> None:
         """Append one of the first batches, or begin a run of them in the ring with a tally."""
