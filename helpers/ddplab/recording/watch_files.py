@@ -13,7 +13,7 @@ from ddplab.trace.record_reader import NotARecord, RankRecord, read_front, read_
 from ddplab.trace.sites import Sites, Source
 
 WATCH_SECONDS = 2.5 * PULSE_SECONDS
-# Of the ranks' latest batches, about this many are read in all, so that a large job takes no longer.
+# About this many of the latest batches are read in all, so that a large job takes little longer.
 _BATCHES_READ, _FEWEST_BATCHES = 16_000, 60
 
 
