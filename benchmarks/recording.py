@@ -56,7 +56,7 @@ def job(recorded: bool, batch: int) -> Iterator[Callable[[int], float]]:
                         process.suspend()
                     return milliseconds
 
-                turn(60)  # to warm up
+                turn(320)  # to warm up
                 yield turn
         finally:
             kill_tree([started])

@@ -21,8 +21,10 @@ from tests.instrument.dry_runs import dry_run
 
 
 def apply(target):
-    if ".c10d." in target:
-        patching.patch_operator(target.split(".")[-2], None, lambda *_: pytest.fail(target))
+    if target.startswith("torch:ops."):
+        patching.patch_operator(
+            ".".join(target.split(".")[1:3]), None, lambda *_: pytest.fail(target)
+        )
     else:
         patching.patch(target, lambda original: pytest.fail(target))
 
@@ -60,7 +62,11 @@ def test_a_launch_applies_exactly_the_listed_patches():
         elastic.speed_up_rendezvous(1)
         return sorted(applied)
 
-    only_for_checks = targets.checks.SIGNATURES.keys() - targets.gpus.SIGNATURES.keys()
+    only_for_checks = (
+        targets.checks.SIGNATURES.keys()
+        - targets.communication.FOR_OUTLINE.keys()
+        - targets.gpus.SIGNATURES.keys()
+    )
     expected = sorted(SIGNATURES.keys() - only_for_checks)
     (in_function,) = ddplab.launch(applied, world_size=1, simulated_gpus=1).results
     (in_script,) = dry_run(applied, world_size=1).results

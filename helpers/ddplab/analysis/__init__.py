@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ddplab.analysis import hangs
 from ddplab.analysis.cause import plain_failure, root_cause
+from ddplab.analysis.communication import matched_collectives
 from ddplab.analysis.diagnosis import Diagnosis, name_ranks
 from ddplab.analysis.findings import program_detectors
 from ddplab.analysis.findings.drift import DriftDetector
@@ -80,7 +81,8 @@ class Analyzer:
         kinds = {finding.kind for finding in found}
         found = [finding for finding in found if not kinds & _EXPLAINED_BY.get(finding.kind, set())]
         found.sort(key=lambda finding: finding.level != "bug")
-        checked = [text for each in self._detectors for text in each.checked(history)]
+        checked = matched_collectives(history) if self._diagnose else []
+        checked += [text for each in self._detectors for text in each.checked(history)]
         return Analysis(self.diagnosis(), found, checked, self._unwatched())
 
     def _unwatched(self) -> list[str]:

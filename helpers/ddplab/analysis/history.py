@@ -1,23 +1,27 @@
 """What each rank has done so far, built up from the events that the ranks send."""
 
+import signal
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from ddplab.analysis.pairing import Pairing
 from ddplab.trace.events import (
+    DDP_GRADIENT_SYNC,
     GROUP_CREATION,
     Call,
     Died,
     Ending,
     Event,
     GpuRequest,
+    Outlined,
     Rank,
     Resumed,
     Started,
     Stopped,
     Unwatched,
     Waiting,
+    copy_with,
 )
 from ddplab.trace.observations import Span
 
@@ -37,6 +41,7 @@ class RankHistory:
     spans: deque[Span] = field(default_factory=lambda: deque(maxlen=3 * TRACE_LIMIT))
     backward_passes: int = 0
     last_call: Call | None = None
+    outlined: Outlined | None = None
     waiting: Waiting | None = None
     ending: Ending | None = None
     gpu_requests: list[GpuRequest] = field(default_factory=list)
@@ -92,7 +97,28 @@ class RunHistory:
                 known.waits.append((known.waiting.indices, known.waiting.time, event.time))
             known.waiting = None
         else:
+            if isinstance(event, Died) and event.code == -signal.SIGABRT:
+                self._add_last_buckets(rank, event)
             self._add_rare(known, event)
+
+    def _add_last_buckets(self, rank: Rank, died: Died) -> None:
+        """Make up for what a rank in outline hadn't reported when gloo aborted it in backward.
+
+        It has taken part in the buckets that a peer got past, and then met that peer's other call.
+        """
+        known = self.ranks[rank]
+        if not known.outlined or died.site != (first := known.outlined.first_bucket).site:
+            return
+        on_group = [call for call in self.pairing.open_calls() if call.group == first.group]
+        other = next((c for c in on_group if c.position and c.origin != DDP_GRADIENT_SYNC), None)
+        if not other or rank not in self.pairing.awaited(other).ranks or not known.last_call:
+            return
+        passed = [c for c in on_group if c.rank == other.rank and 0 < c.position < other.position]
+        met = {"position": other.position, "synced_steps": other.synced_steps + 1}
+        known.backward_passes = self.ranks[other.rank].backward_passes + 1
+        calls = [*passed, copy_with(first, met | {"start": other.start})]
+        for index, call in enumerate(calls, known.last_call.index + 1):
+            self.add(rank, copy_with(call, {"rank": rank, "index": index}))
 
     def _add_rare(self, known: RankHistory, event: Any) -> None:
         match event:
@@ -101,6 +127,8 @@ class RunHistory:
             case GpuRequest():
                 if len(known.gpu_requests) < TRACE_LIMIT:
                     known.gpu_requests.append(event)
+            case Outlined():
+                known.outlined = event
             case Unwatched():
                 known.unwatched.append(event)
             case Stopped():

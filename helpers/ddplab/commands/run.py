@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -96,7 +97,7 @@ def run(
             typer.echo(f"ddplab: {note}", err=True)
         if spec.debug:
             print(spec.debug.invitation(), flush=True)
-        done = run_script(spec, stacks, torchrun.shown)
+        done = run_script(replace(spec, in_outline=not (timeline or trace)), stacks, torchrun.shown)
     code = report(
         done.analysis,
         done.run.world_size,

@@ -20,6 +20,7 @@ from ddplab.instrument import torch_private
 from ddplab.instrument.patching import patch
 from ddplab.trace.codec import Sender
 from ddplab.trace.events import Call, Unwatched
+from ddplab.trace.frames import is_from_signal_handler
 from ddplab.trace.observations import ModelId
 from ddplab.trace.sites import HIDDEN_FILE
 
@@ -52,7 +53,9 @@ class Listeners:
     # A module that no other module is calling is about to run, or has given this output.
     before_forward: list[Callable[[torch.nn.Module], Any]] = field(default_factory=list)
     after_forward: list[Callable[[torch.nn.Module, Any], Any]] = field(default_factory=list)
-    # An optimizer is about to take its n-th step, counted from 1, or has taken it.
+    # An optimizer is about to step, even inside a backward pass or another optimizer's step.
+    any_step: list[Callable[[torch.optim.Optimizer], Any]] = field(default_factory=list)
+    # An outermost optimizer is about to take its n-th step, counted from 1, or has taken it.
     before_step: list[Callable[[torch.optim.Optimizer, int], Any]] = field(default_factory=list)
     after_step: list[Callable[[torch.optim.Optimizer, int], Any]] = field(default_factory=list)
 
@@ -81,6 +84,8 @@ class Watcher:
                     return function(*args, **kwargs)
                 except Exception as error:
                     self.fail(error)
+                    if is_from_signal_handler(error):
+                        raise
             return None
 
         return torch_private.outside_dynamo(run)

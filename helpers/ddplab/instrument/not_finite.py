@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from ctypes import c_float
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import torch
 from ddplab.instrument import checksums, torch_private
 from ddplab.instrument.hooks import Listeners, Watcher, drop
 from ddplab.instrument.recorder import Recorder
-from ddplab.instrument.schedule import is_examined
+from ddplab.instrument.schedule import next_examined
 from ddplab.trace.observations import NotFinite
 
 
@@ -26,7 +27,7 @@ class NotFiniteWatcher(Watcher):
     def __init__(self, recorder: Recorder, listeners: Listeners) -> None:
         super().__init__(recorder.send)
         self._site, self._listeners = recorder.site, listeners
-        self._passes = self._steps = 0
+        self._passes = self._steps = self._next_look = 0
         self._bad_losses_in_a_row = 0
         self._suspect: NotFinite | None = None
         self._cautioned = False
@@ -42,13 +43,24 @@ class NotFiniteWatcher(Watcher):
 
     def _note_loss(self, roots: Sequence[Any]) -> None:
         self._passes += 1
-        drop(self._listeners.bucket, self._on_bucket)
-        if examined := is_examined(self._passes):
-            self._read()
-        if type(loss := roots[0]) is torch.Tensor and loss.numel() == 1:
+        if self._passes >= self._next_look:
+            self._begin_or_end_examined_pass()
+        if type(loss := roots[0]) is not torch.Tensor or loss.numel() != 1:
+            return
+        # `item` would take a tenth of a millisecond here, where the caches are cold.
+        is_plain = loss.dtype is torch.float32 and loss.is_cpu
+        if is_plain and math.isfinite(c_float.from_address(loss.data_ptr()).value):
+            self._bad_losses_in_a_row = 0
+        else:
             self._note("loss", loss)
-        if examined and not torch_private.is_traced():
-            self._listeners.bucket.append(self._on_bucket)
+
+    def _begin_or_end_examined_pass(self) -> None:
+        drop(self._listeners.bucket, self._on_bucket)
+        self._next_look = next_examined(self._passes)
+        if self._passes == self._next_look:
+            self._read()
+            if not torch_private.is_traced():
+                self._listeners.bucket.append(self._on_bucket)
 
     def _note_bucket(self, bucket: torch.Tensor) -> None:
         if checksums.is_readable(bucket) and bucket.is_floating_point():
@@ -58,7 +70,7 @@ class NotFiniteWatcher(Watcher):
         if _can_read_at_once(value):
             self._judge(self._step(), what, value.item())
         elif checksums.is_ordinary(value):
-            self._unread.append((self._step(), what, value.detach().reshape(())))
+            self._unread.append((self._step(), what, value.detach().reshape(()).clone()))
 
     def _read(self) -> None:
         if self._unread and not torch_private.is_traced():

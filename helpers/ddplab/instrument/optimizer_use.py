@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim import optimizer as optimizers
 
 from ddplab.instrument import checksums, torch_private
 from ddplab.instrument.hooks import Listeners, Watcher, drop
@@ -53,9 +52,9 @@ class OptimizerWatcher(Watcher):
         self._count = 0
         self._hooks: list[tuple[list[Any], Any]] = [
             (listeners.before_backward, self.guarded(self._before_backward)),
+            (listeners.any_step, self.guarded(self._before_step)),
             (listeners.after_backward, self.guarded(self._after_backward)),
         ]
-        self._step_hook: Any = None
         self.hook("torch.optim:Optimizer.__init__", lambda made, *a, **k: [made], self._add)
 
     def _add(self, made: list[Optimizer], result: None) -> None:
@@ -70,10 +69,6 @@ class OptimizerWatcher(Watcher):
         for listeners, listener in self._hooks:
             drop(listeners, listener)
             listeners.append(listener)
-        # Unlike the listeners, this hears of steps inside a backward pass or another step.
-        self._step_hook = self._step_hook or optimizers.register_optimizer_step_pre_hook(
-            self.guarded(self._before_step)
-        )
 
     def _alive(self) -> Iterator[_Watched]:
         self._watched = {key: own for key, own in self._watched.items() if own.optimizer()}
@@ -119,7 +114,7 @@ class OptimizerWatcher(Watcher):
         self._update(watched, passes_before_step=0)
         self._watched.pop(id(watched.optimizer()), None)
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
         watched = self._watched.get(id(optimizer))
         if not watched or watched.optimizer() is not optimizer:
             return

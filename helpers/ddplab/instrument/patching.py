@@ -54,11 +54,11 @@ def patched(target: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
 def patch_operator(
     name: str, library: torch.library.Library, make_kernel: Callable[[Any, list[str]], Any]
 ) -> None:
-    """Give a c10d operator the dispatcher kernel `make_kernel(redispatch, parameter_names)`."""
-    target = f"torch:ops.c10d.{name}.default"
+    """Give an operator, such as "c10d.send", the kernel `make_kernel(redispatch, parameters)`."""
+    target = f"torch:ops.{name}.default"
     parameters = _parameters(_checked(target))
     applied[target] = make_kernel(find(f"{target}.redispatch"), parameters)
-    library.impl(name, applied[target], "BackendSelect", with_keyset=True)
+    library.impl(name.partition(".")[2], applied[target], "BackendSelect", with_keyset=True)
 
 
 def _checked(target: str) -> Any:

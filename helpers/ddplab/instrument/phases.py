@@ -15,6 +15,7 @@ from torch.optim import optimizer as optimizers
 
 from ddplab.instrument import torch_private
 from ddplab.instrument.hooks import Listeners, Watcher, hidden
+from ddplab.instrument.outline import Outline
 from ddplab.instrument.patching import patch
 from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.targets.training import DDP
@@ -27,14 +28,17 @@ class PhaseWatcher(Watcher):
 
     part = "training"
 
-    def __init__(self, recorder: Recorder, listeners: Listeners) -> None:
+    def __init__(self, recorder: Recorder, listeners: Listeners, outline: Outline | None) -> None:
         super().__init__(recorder.send)
         self._recorder = recorder
         self._listeners = listeners
+        self._outline = outline
+        self._wrapper: weakref.ref[Any] | None = None  # the latest that was called
+        self._model: ModelId | None = None  # and its model
         self._clock_offset = recorder.clock_offset
         self._send_span = self.send.shorthand(Span("step", 0), *Span._fields, soon=True)
         self._phase: Phase | None = None
-        self._start = 0.0
+        self._start: float | None = None  # None for a phase that is left out of an outline
         self._thread = get_ident()
         self._models: weakref.WeakKeyDictionary[Any, ModelId] = weakref.WeakKeyDictionary()
         self._armed: list[ModelId] = []  # those that the next backward pass may synchronise
@@ -50,21 +54,33 @@ class PhaseWatcher(Watcher):
             "torch.autograd:_engine_run_backward",
             self._before_backward,
             self._after_backward,
-            lambda token, error: self._end() if token[0] else None,
+            self._backward_failed,
         )
         optimizers.register_optimizer_step_pre_hook(self.guarded(self._before_step))
         optimizers.register_optimizer_step_post_hook(self.guarded(self._after_step))
 
-    def _begin(self, phase: Phase) -> bool:
+    def close(self) -> None:
+        if self._outline:
+            self._outline.stop()
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        if self._outline and self._outline.is_on:  # it needs to hear of each backward pass
+            self._recorder.fail(error)
+
+    def _begin(self, phase: Phase, is_outlined: bool = False) -> bool:
         """Start a span, and say whether it did: inside another span or thread, it doesn't."""
         if self._phase or get_ident() != self._thread:
             return False
-        self._phase, self._start = phase, perf_counter() + self._clock_offset
-        self._send_span(phase, self._start, None)
+        self._phase, self._start = phase, None
+        if not is_outlined:
+            self._start = perf_counter() + self._clock_offset
+            self._send_span(phase, self._start, None)
         return True
 
     def _end(self) -> None:
-        self._send_span(self._phase, self._start, perf_counter() + self._clock_offset)
+        if self._start is not None:
+            self._send_span(self._phase, self._start, perf_counter() + self._clock_offset)
         self._phase = None
 
     def _on_call(self, call: Call, arguments: Any, work: Any) -> None:
@@ -78,7 +94,11 @@ class PhaseWatcher(Watcher):
                 listener(model, wrapper)
 
     def _before_ddp_forward(self, wrapper: Any, args: Any, kwargs: Any) -> None:
-        if torch.is_grad_enabled() and (model := self._models.get(wrapper)):
+        if not torch.is_grad_enabled():
+            return
+        if not self._wrapper or self._wrapper() is not wrapper:
+            self._wrapper, self._model = weakref.ref(wrapper), self._models.get(wrapper)
+        if model := self._model:
             if model not in self._armed:
                 self._armed.append(model)
             for listener in self._listeners.ddp_forward[:]:
@@ -86,7 +106,7 @@ class PhaseWatcher(Watcher):
 
     def _watch_module_call(self, call: Any) -> Callable[..., Any]:
         before, after = self.guarded(self._before_forward), self.guarded(self._after_forward)
-        before_ddp = self.guarded(self._before_ddp_forward)
+        before_ddp, outline = self.guarded(self._before_ddp_forward), self._outline
 
         # Cheaper than a global hook, which would put every layer's call on PyTorch's slow path.
         @functools.wraps(call)
@@ -96,7 +116,7 @@ class PhaseWatcher(Watcher):
                 return call(module, *args, **kwargs)
             if isinstance(module, DistributedDataParallel):
                 before_ddp(module, args, kwargs)
-            if self._phase or not before(module):
+            if self._phase or (outline and outline.is_on) or not before(module):
                 return call(module, *args, **kwargs)
             output = None
             try:
@@ -132,10 +152,22 @@ class PhaseWatcher(Watcher):
             for listener in self._listeners.before_backward[:]:
                 listener(roots)
         self._sharded_model = None
-        return self._begin("backward"), self._recorder.synced_steps
+        synced_before, is_outlined = self._recorder.synced_steps, False
+        if self._outline:
+            alone = self._wrapper() if self._wrapper and len(self._armed) == 1 else None
+            is_outlined = self._outline.before_backward(alone)
+        return self._begin("backward", is_outlined), synced_before
+
+    def _backward_failed(self, token: tuple[bool, int], error: BaseException) -> None:
+        if self._outline:
+            self._outline.after_backward(False)
+        if token[0]:
+            self._end()
 
     def _after_backward(self, token: tuple[bool, int], result: Any) -> None:
         began, synced_before = token
+        if self._outline:
+            self._outline.after_backward(True)
         if began:
             self._end()
         model = self._sharded_model
@@ -154,6 +186,8 @@ class PhaseWatcher(Watcher):
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         key = id(optimizer)
+        for listener in self._listeners.any_step[:]:
+            listener(optimizer)
         if key == self._stepping and self._phase == "step":  # its last step raised
             self._end()
         # An optimizer may step an inner one, as ZeRO does. Only the outer one's step counts.
@@ -173,7 +207,7 @@ class PhaseWatcher(Watcher):
         self._closure_of = None
         for listener in self._listeners.before_step[:]:
             listener(optimizer, self._steps[id(optimizer)] + 1)
-        self._begin("step")
+        self._begin("step", bool(self._outline and self._outline.is_on))
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if (key := id(optimizer)) == self._stepping:

@@ -35,6 +35,7 @@ from ddplab.trace.sites import Sites
 _HANDLES_BEFORE_PRUNING = 16
 # A loop repeats a few calls, which are described once. Shapes may vary without end, hence a limit.
 _REPEATABLE_CALLS = 2000
+REPEATED_FIELDS = ("index", "position", "synced_steps", "start")
 
 
 @dataclass(eq=False)
@@ -53,6 +54,16 @@ class _Reported(NamedTuple):
     send_again: Callable[..., None] | None
 
 
+@dataclass(eq=False)
+class Bucket:
+    """An all-reduce that DDP repeats in every step, and two ways to report it again."""
+
+    member: Membership
+    call: Call
+    send: Callable[..., None]
+    send_soon: Callable[..., None]
+
+
 class Recorder(Watcher):
     """The hooks that report a rank's calls and waits. Create one before the rank's first group."""
 
@@ -69,11 +80,14 @@ class Recorder(Watcher):
         self._listeners = listeners
         self._send_waiting = send.shorthand(Waiting((), 0), "indices", "time")
         self._send_resumed = send.shorthand(Resumed(0), "time", "complete")
-        self._send_resumed_soon = send.shorthand(Resumed(0), "time", soon=True)
+        self.send_resumed_soon = send.shorthand(Resumed(0), "time", soon=True)
         self._repeatable: dict[tuple[Any, ...], _Reported] = {}
-        self._callers = stack.CallerLookup(sites)
-        self.site = self._callers.site
-        self._indices = itertools.count()
+        self.callers = stack.CallerLookup(sites)
+        self.site = self.callers.site
+        self.indices = itertools.count()
+        self.buckets_of_pass: list[Bucket] = []
+        self.other_calls = 0  # the other all-reduces, and the other calls in backward passes
+        self.before_call: Callable[[], None] | None = None
         self._generations = 0
         # Holding a group keeps its sockets open after `destroy_process_group`, which would
         # otherwise break the connection of a peer that is still setting up. It also prevents the
@@ -83,11 +97,11 @@ class Recorder(Watcher):
         self._prune_at = _HANDLES_BEFORE_PRUNING
         self._backward_pass = -1
         self._backward_caller = 0
-        self._buckets: dict[tuple[Any, ...], tuple[Membership, Callable[..., None]]] = {}
+        self._buckets: dict[tuple[Any, ...], Bucket] = {}
         self._gradient_calls: list[int] = []
-        self._calls_from_threads = False
+        self.calls_from_threads = False
         self._before_ddp_waits = self.guarded(self._note_ddp_wait)
-        self._after_ddp_waits = self.guarded(lambda: self._send_resumed_soon(self.now()))
+        self._after_ddp_waits = self.guarded(lambda: self.send_resumed_soon(self.now()))
 
         for name in operators.OPERATORS:
             torch_private.intercept_c10d(name, partial(self._kernel, name))
@@ -130,11 +144,17 @@ class Recorder(Watcher):
             return False
         if not (known := self._buckets.get(self._bucket_key(args[0][0], args[1]))):
             return False
-        member, send_again = known
-        member.position += 1
-        self._gradient_calls.append(index := next(self._indices))
-        send_again(index, member.position, self.synced_steps, self.now())
+        self.buckets_of_pass.append(known)
+        self._gradient_calls.append(index := next(self.indices))
+        known.member.position += 1
+        known.send(index, known.member.position, self.synced_steps, self.now())
         return True
+
+    def take_over_pass(self, indices: list[int]) -> None:
+        """Go on with the present backward pass, of which these buckets are reported already."""
+        if indices and self._note_gradient_sync():
+            self.synced_steps -= 1
+            self._gradient_calls = list(indices)
 
     def _bucket_key(self, bucket: Any, boxed_group: Any) -> tuple[Any, ...]:
         return self._backward_caller, unbox_group(boxed_group), bucket.numel(), bucket.dtype
@@ -142,10 +162,12 @@ class Recorder(Watcher):
     def _before_call(
         self, name: str, arguments: dict[str, Any]
     ) -> tuple[_Reported, stack.Caller] | None:
+        if self.before_call:
+            self.before_call()
         member = self._groups.get(unbox_group(arguments["process_group"]))
         if member is None:  # not made by init_process_group or new_group: its members are unknown
             return None
-        caller = self._callers.here()
+        caller = self.callers.here()
         syncing = caller.origin == DDP_GRADIENT_SYNC and self._note_gradient_sync()
         fields = operators.describe(name, arguments, member.group)
         position = 0
@@ -153,12 +175,16 @@ class Recorder(Watcher):
             position = member.position = member.position + 1
         reported = self._report(member, position, caller, fields)
         if syncing and name == "allreduce_":
-            bucket = arguments["tensors"][0]
             for listener in self._listeners.bucket[:]:
-                listener(bucket)
-            if caller.ddp_caller and reported.send_again:
-                key = self._bucket_key(bucket, arguments["process_group"])
-                self._buckets[key] = member, reported.send_again
+                listener(arguments["tensors"][0])
+        if syncing and name == "allreduce_" and caller.ddp_caller and reported.send_again:
+            key = self._bucket_key(arguments["tensors"][0], arguments["process_group"])
+            if key not in self._buckets:
+                soon = self.send.shorthand(reported.call, *REPEATED_FIELDS, soon=True)
+                self._buckets[key] = Bucket(member, reported.call, reported.send_again, soon)
+            self.buckets_of_pass.append(self._buckets[key])
+        elif name == "allreduce_" or reported.call.in_backward:
+            self.other_calls += 1
         if name == "monitored_barrier_":  # the one operator that blocks and returns no handle
             self._wait_for(reported.index_)
         return reported, caller
@@ -191,7 +217,7 @@ class Recorder(Watcher):
         fields = {"op": "new_group"} if ranks else {"op": "init_process_group", "peer": place}
         if not ranks:
             self.default_group = member.group
-        caller = self._callers.here()._replace(origin=None)
+        caller = self.callers.here()._replace(origin=None)
         self._wait_for(self._report(member, 0, caller, fields).index_)
         return member
 
@@ -206,10 +232,10 @@ class Recorder(Watcher):
         site, origin, _, library = caller
         in_backward = backward_pass() != -1
         if not in_backward and threading.current_thread() is not threading.main_thread():
-            self._calls_from_threads = True
+            self.calls_from_threads = True
         if origin is None and (error := sys.exception()):
             origin = f"while handling {type(error).__name__}: {error}".splitlines()[0][:200]
-        index = next(self._indices)
+        index = next(self.indices)
         # `Sites` keeps each site, so its id stays its own.
         key = (member, id(site), origin, library, in_backward, *fields.values())
         if (known := self._repeatable.get(key)) and known.send_again:
@@ -230,7 +256,7 @@ class Recorder(Watcher):
         )
         reported = _Reported(index, call, None)
         if len(self._repeatable) < _REPEATABLE_CALLS:
-            again = self.send.shorthand(call, "index", "position", "synced_steps", "start")
+            again = self.send.shorthand(call, *REPEATED_FIELDS)
             reported = self._repeatable[key] = _Reported(index, call, again)
         self.send(call)
         return reported
@@ -245,7 +271,7 @@ class Recorder(Watcher):
         if current not in (-1, self._backward_pass):
             self._backward_pass, self._backward_caller = current, id(self.site())
             self.synced_steps += 1
-            self._gradient_calls = []
+            self._gradient_calls, self.buckets_of_pass = [], []
             torch_private.after_backward(self._before_ddp_waits)
         return current != -1
 
@@ -271,7 +297,7 @@ class Recorder(Watcher):
         return index
 
     def _wait_for(self, index: int) -> None:
-        if not self._calls_from_threads:  # one thread's wait says nothing about the whole rank
+        if not self.calls_from_threads:  # one thread's wait says nothing about the whole rank
             self._send_waiting((index,), self.now())
 
     def _waited(self, token: Any, result: Any) -> None:

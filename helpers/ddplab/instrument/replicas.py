@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddplab.instrument import checksums, torch_private
 from ddplab.instrument.hooks import Listeners, Watcher, drop
 from ddplab.instrument.recorder import Recorder
-from ddplab.instrument.schedule import is_examined
+from ddplab.instrument.schedule import next_examined
 from ddplab.trace.events import Call, SourceLine
 from ddplab.trace.observations import Averaged, Checksums, Inputs, ModelId, Unfrozen, Wrapped
 
@@ -36,7 +36,7 @@ class Replica:
         self._member = member
         self._send, self._find_site = recorder.send.soon, recorder.site
         self._site: SourceLine | None = None
-        self.steps = self._syncs = 0
+        self.steps = self._syncs = self._next_step = self._next_sync = 0
         self._synced, self._always_synced = False, True
         self._moment = (0, 0)
         self._version_after_step = -1
@@ -48,7 +48,8 @@ class Replica:
 
     def synced(self) -> None:
         """Report the parameters after a gradient sync, when they should be equal on every rank."""
-        if is_examined(self._syncs) and not torch_private.is_traced():
+        if self._syncs >= self._next_sync and not torch_private.is_traced():
+            self._next_sync = next_examined(self._syncs + 1)
             values = self._values_after_step if self._is_as_stepped() else None
             values = values or checksums.of_state(self.parameters)
             moment, steps = (self._member.position, 0), self.steps or self._syncs
@@ -65,7 +66,8 @@ class Replica:
         self._always_synced, self._synced = self._always_synced and self._synced, False
         self._version_after_step = sum(map(torch_private.version, self.parameters))
         self._values_after_step = None
-        if is_examined(self.steps):
+        if self.steps >= self._next_step:
+            self._next_step = next_examined(self.steps + 1)
             self._site = self._find_site()
             self.catch_up()
 
@@ -167,7 +169,7 @@ class ReplicaWatcher(Watcher):
 
     def _stepped(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         replicas = self._by_optimizer.get(id(optimizer))
-        if replicas is None or is_examined(step):  # it may be a new one, or have new parameters
+        if replicas is None or step % 64 == 1:  # it may be a new one, or have new parameters
             owned = {id(p) for group in optimizer.param_groups for p in group["params"]}
             replicas = [each for each in list(self._by_module.values()) if each.ids & owned]
             self._by_optimizer[id(optimizer)] = replicas

@@ -46,12 +46,28 @@ class CallerLookup:
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
+        self._last: tuple[int, CodeType | None, int, SourceLine | None] = (1, None, 0, None)
         # The code objects are kept, so that their ids in a key stay theirs.
         self._known: dict[tuple[int, ...], tuple[Caller, list[CodeType]]] = {}
 
     def site(self) -> SourceLine | None:
         """The user's line that is running."""
         return self.here().site
+
+    def site_from_one_place(self) -> SourceLine | None:
+        """`site`, for a caller that asks in every step. It looks first where it found it last."""
+        depth, code, instruction, site = self._last
+        try:
+            frame = sys._getframe(depth)
+        except ValueError:
+            frame = sys._getframe(1)
+        if frame.f_code is code and frame.f_lasti == instruction:
+            return site
+        depth, frame, site = 1, sys._getframe(1), self.site()
+        while frame.f_back and not is_users(frame.f_code.co_filename):
+            depth, frame = depth + 1, frame.f_back
+        self._last = depth, frame.f_code, frame.f_lasti, site
+        return site
 
     def here(self) -> Caller:
         codes, frame = [], sys._getframe(1)

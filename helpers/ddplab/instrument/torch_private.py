@@ -1,6 +1,7 @@
 """The private names of PyTorch that ddplab uses, and interceptors for its private functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -8,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from ddplab.instrument import gloo_race
-from ddplab.instrument.patching import find, patch, patch_operator
-from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
+from ddplab.instrument.patching import applied, find, patch, patch_operator
+from ddplab.instrument.targets.communication import FUNCTIONAL_ALL_REDUCES, NEW_PROCESS_GROUP
 from ddplab.instrument.targets.training import DDP
 from ddplab.trace import events
 
@@ -24,7 +25,7 @@ _CPU = find("torch:_C.DispatchKey.CPU")
 _dispatch_keys = find("torch:_C._dispatch_keys")
 _dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
 _function_transform = find("torch:_C._functorch.peek_interpreter_stack")
-_library = torch.library.Library("c10d", "IMPL")
+_libraries: dict[str, torch.library.Library] = {}  # an operator has our kernel while this lives
 
 # The id of the backward pass that this thread is in, or -1.
 backward_pass: Callable[[], int] = find("torch:_C._current_graph_task_id")
@@ -71,11 +72,49 @@ def intercept_c10d(name: str, make_kernel: Callable[[Callable[..., Any], list[st
     A dispatcher kernel sees the calls that DDP makes from C++, which a patch of
     `torch.distributed` would miss. It goes on with `redispatch(keys & BELOW_KERNEL, *args)`.
     """
+    _libraries[name] = torch.library.Library("c10d", "IMPL")
     patch_operator(
-        name,
-        _library,
+        f"c10d.{name}",
+        _libraries[name],
         lambda redispatch, names: make_kernel(gloo_race.avoiding(name, redispatch), names),
     )
+
+
+@contextmanager
+def without_kernel(name: str) -> Iterator[None]:
+    """Take our kernel off a c10d operator until the block ends."""
+    _libraries.pop(name)._destroy()
+    try:
+        yield
+    finally:
+        library = _libraries[name] = torch.library.Library("c10d", "IMPL")
+        patch_operator(
+            f"c10d.{name}", library, lambda *_: applied[f"torch:ops.c10d.{name}.default"]
+        )
+
+
+def before_functional_all_reduce(function: Callable[[], Any]) -> None:
+    """Call `function` first. DTensor and compiled code reach the group through these, in C++."""
+
+    def make_kernel(redispatch: Any, parameters: list[str]) -> Callable[..., Any]:
+        def kernel(keys: Any, *args: Any) -> Any:
+            function()
+            return redispatch(keys & BELOW_KERNEL, *args)
+
+        return outside_dynamo(kernel)
+
+    library = _libraries["functional"] = torch.library.Library("_c10d_functional", "IMPL")
+    for name in FUNCTIONAL_ALL_REDUCES:
+        patch_operator(name, library, make_kernel)
+
+
+def collective_counter(group: dist.ProcessGroup | None) -> Callable[[], int]:
+    """A function that gives how many collectives the group has begun; always 0 if it can't tell."""
+    with suppress(AttributeError, RuntimeError):
+        count = group._get_sequence_number_for_group  # type: ignore[union-attr]
+        count()
+        return count
+    return lambda: 0
 
 
 def reduction_name(boxed: Any) -> str:

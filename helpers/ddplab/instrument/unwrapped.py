@@ -17,6 +17,7 @@ from ddplab.instrument.schedule import is_examined
 from ddplab.trace.events import Call
 from ddplab.trace.observations import Checksums, ModelId, StateTensor, Unwrapped
 
+_OPTIMIZERS_AWAITED = 16
 _Getter = Callable[[], torch.Tensor | None]
 # Calls that move activations, as they do between the parts of a model that is split over ranks.
 _SPLIT_MODEL_OPS = ("all_gather", "all_to_all", "reduce_scatter", "scatter", "send", "recv")
@@ -46,6 +47,7 @@ class UnwrappedStateWatcher(Watcher):
         self._recorder, self._listeners, self._models = recorder, listeners, models
         self._states: dict[int, _State] = {}  # by the optimizer's id
         self._count = 0
+        self._unstepped: list[weakref.ref[Any]] = []
         self._synced: ModelId | None = None
         self._in_pass = self._may_be_split = False
         self._taken: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # whose buffers are followed
@@ -54,11 +56,12 @@ class UnwrappedStateWatcher(Watcher):
             (listeners.before_forward, self.guarded(self._before_forward)),
             (listeners.after_backward, self.guarded(self._after_backward)),
             (listeners.call, self.guarded(self._on_call)),
+            (listeners.before_step, self.guarded(self._before_step)),
         ]
-        listeners.before_step.append(self.guarded(self._before_step))
         self.hook("torch.optim:Optimizer.__init__", self._listen)
 
-    def _listen(self, *args: Any, **kwargs: Any) -> None:
+    def _listen(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._unstepped = [*self._unstepped[-_OPTIMIZERS_AWAITED:], weakref.ref(optimizer)]
         for listeners, listener in self._until_first_step:
             drop(listeners, listener)
             listeners.append(listener)
@@ -78,8 +81,10 @@ class UnwrappedStateWatcher(Watcher):
         if step != 1:
             return
         self._states.pop(id(optimizer), None)
+        self._unstepped = [each for each in self._unstepped if each() not in (None, optimizer)]
         for listeners, listener in self._until_first_step:
-            drop(listeners, listener)
+            if not (self._unstepped and listeners is self._listeners.before_step):
+                drop(listeners, listener)
         group = self._synced[0] if self._synced else self._recorder.default_group
         if not group or len(group.ranks) == 1 or torch_private.is_traced():
             return

@@ -9,6 +9,7 @@ from ddplab.instrument.hooks import Listeners, Watcher, report_failure
 from ddplab.instrument.models import ModelWatcher
 from ddplab.instrument.not_finite import NotFiniteWatcher
 from ddplab.instrument.optimizer_use import OptimizerWatcher
+from ddplab.instrument.outline import Outline
 from ddplab.instrument.phases import PhaseWatcher
 from ddplab.instrument.random_states import RandomStateWatcher
 from ddplab.instrument.recorder import Recorder
@@ -22,16 +23,19 @@ _Kind = TypeVar("_Kind", bound=Watcher)
 
 
 @contextmanager
-def watching(rank: Rank, send: Sender, sites: Sites, began: float) -> Iterator[None]:
+def watching(
+    rank: Rank, send: Sender, sites: Sites, began: float, in_outline: bool = True
+) -> Iterator[None]:
     """Report what this process does as `rank`. Enter it once, before the first group is made.
 
-    Times are counted from `began`, a value of `time.time()`.
+    Times are counted from `began`, a value of `time.time()`. With `in_outline`, the buckets of
+    short and steady steps are counted rather than timed.
     """
     listeners = Listeners()
     recorder = Recorder(rank, send, sites, began, listeners)
     watchers: list[Watcher] = []
 
-    def start(kind: type[_Kind], *more: Watcher) -> _Kind | None:
+    def start(kind: type[_Kind], *more: Any) -> _Kind | None:
         arguments: list[Any] = [recorder, listeners, *more]
         try:
             watchers.append(watcher := kind(*arguments))
@@ -40,7 +44,7 @@ def watching(rank: Rank, send: Sender, sites: Sites, began: float) -> Iterator[N
             return None
         return watcher
 
-    if phases := start(PhaseWatcher):
+    if phases := start(PhaseWatcher, Outline(recorder) if in_outline else None):
         for kind in (ReplicaWatcher, NotFiniteWatcher, RandomStateWatcher):
             start(kind)
         for other in program_watchers.WATCHERS:

@@ -98,7 +98,9 @@ class Member:
         pdb_prompt.name_this_process(f"rank {seat.rank}")
         self._send.connect(events)
         self._store = rendezvous.LoopbackStore(folder, serve=seat.is_first)
-        self._watching.enter_context(watching(seat.rank, self._send, self.sites, self.spec.began))
+        self._watching.enter_context(
+            watching(seat.rank, self._send, self.sites, self.spec.began, self.spec.in_outline)
+        )
         self._send(Started(self._pid))
         if None not in (port, seat.port) and port != seat.port:
             raise _refusal(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddplab.analysis import Analysis, main_process
-from ddplab.analysis.communication import formed_a_group, matched_collectives
+from ddplab.analysis.communication import formed_a_group
 from ddplab.launcher.console import Console
 from ddplab.launcher.execution import make_run
 from ddplab.launcher.output import Output, StreamedOutput
@@ -76,8 +76,8 @@ def _result(groups: list[tuple[Supervisor, Analysis]], main: Supervisor | None =
             stacks = {"the main process": main.stacks[0]} if main.stacks.get(0) else {}
     checked = [
         f"group {number} of {len(groups)}: " * (len(groups) > 1) + line
-        for number, (each, analysis) in enumerate(groups, 1)
-        for line in (*matched_collectives(each.analyzer.history), *analysis.checked)
+        for number, (_, analysis) in enumerate(groups, 1)
+        for line in analysis.checked
     ]
     findings = list(dict.fromkeys(found for _, each in groups for found in each.findings))
     findings.sort(key=lambda finding: finding.level != "bug")

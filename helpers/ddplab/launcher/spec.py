@@ -31,6 +31,7 @@ class LaunchSpec:
     is_script: bool = False
     own_ranks: bool = False  # the one process is a script's main process, which starts the ranks
     has_breakpoint: bool = False
+    in_outline: bool = False  # nobody will look at the times of DDP's buckets
     cwd: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     argv: list[str] = field(default_factory=lambda: list(sys.argv))

@@ -3,9 +3,9 @@
 import itertools
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
 from typing import Any, NamedTuple
 
 from ddplab.trace.events import Event, copy_with
@@ -35,7 +35,8 @@ class Sender:
 
     def __init__(self) -> None:
         self._open = True
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_writing = False
         self._held: deque[Item] = deque()
         self._numbers = itertools.count()
         self._due = 0.0
@@ -56,7 +57,7 @@ class Sender:
 
         This never blocks, so a finalizer may call it in the middle of a write.
         """
-        if time.monotonic() > self._due:
+        if monotonic() > self._due:
             self._flush(message, wait=False)
         elif self._open:
             self._held.append(message)
@@ -66,24 +67,40 @@ class Sender:
 
         For what comes in every step: plain values are many times cheaper to encode than objects.
         """
-        number, send = next(self._numbers), self.soon if soon else self.__call__
-        self._held.append(Shorthand(number, template, fields))
+        number, hold, flush = next(self._numbers), self._held.append, self._flush
+        hold(Shorthand(number, template, fields))
 
-        def send_values(*values: Any) -> None:
-            send((number, values))
+        def send_now(*values: Any) -> None:
+            flush((number, values), True)
 
-        return send_values
+        def send_soon(*values: Any) -> None:  # `soon`, without the cost of another call
+            if monotonic() > self._due:
+                flush((number, values), False)
+            elif self._open:
+                hold((number, values))
 
-    def _flush(self, message: Item, wait: bool) -> None:
+        return send_soon if soon else send_now
+
+    def flush_held(self) -> None:
+        self._flush(None, wait=True)
+
+    def _flush(self, message: Item | None, wait: bool) -> None:
         if not self._open:
             return
-        self._held.append(message)
+        if message is not None:
+            self._held.append(message)
         if not self._lock.acquire(wait):
             return
+        # A signal's handler may save a checkpoint, and so send, in the middle of a write.
+        was_writing = self._is_writing
         try:
-            self._due = time.monotonic() + _HELD_SECONDS
-            self.write([self._held.popleft() for _ in range(len(self._held))])
+            if not was_writing:
+                self._is_writing = True
+                self._due = monotonic() + _HELD_SECONDS
+                take = self._held.popleft
+                self.write([take() for _ in range(len(self._held))])
         finally:
+            self._is_writing = was_writing
             self._lock.release()
 
 

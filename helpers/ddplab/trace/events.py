@@ -93,6 +93,13 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Outlined:
+    """From here on, DDP's buckets may be reported a moment after they are sent, and not before."""
+
+    first_bucket: Call
+
+
+@dataclass(frozen=True)
 class Started:
     """The rank is up, and about to join the group and run the function."""
 
@@ -196,4 +203,4 @@ class Unwatched:
 
 COMMUNICATION = "communication"  # the part without which no hang can be diagnosed
 
-Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest | Unwatched
+Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest | Unwatched | Outlined

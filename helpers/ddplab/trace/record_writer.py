@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from ddplab.trace import record_format as form
 from ddplab.trace.codec import Expander, Sender, Shorthand
 from ddplab.trace.encoding import to_json
 from ddplab.trace.events import Call, Resumed, SourceLine, Waiting
+from ddplab.trace.frames import is_from_signal_handler
 from ddplab.trace.observations import Span
 from ddplab.trace.record_format import Ended, Header, Pulse, json_pieces, line_of
 from ddplab.trace.record_space import RecordSpace, Ring
@@ -34,7 +34,6 @@ class RecordSender(Sender):
 
     def __init__(self, fd: int, header: Header) -> None:
         super().__init__()
-        self._lock: Any = threading.RLock()
         self.batches = 0
         self._fd, self._rank = fd, header.rank
         self._space = RecordSpace(fd)
@@ -54,13 +53,6 @@ class RecordSender(Sender):
         self._space.append(b"%b%d" % (form.MAGIC, form.VERSION) + line_of(form.HEADER, 0, header))
         self._pulse_offset = self._space.reserve(form.PULSE_BYTES)
         self._put_pulse(Pulse(0.0))
-
-    def _flush(self, message: Any, wait: bool) -> None:
-        # A handler of SIGTERM may save a checkpoint, and so send, in the middle of a write.
-        if not self._lock._is_owned():
-            Sender._flush(self, message, wait)
-        elif self._open:
-            self._held.append(message)
 
     def write(self, items: list[Any]) -> None:
         # This runs on cold caches, where each further function costs several microseconds.
@@ -91,6 +83,8 @@ class RecordSender(Sender):
                 self._put_pulse(pulse)
         except Exception as error:
             self._fail(error)
+            if is_from_signal_handler(error):
+                raise
 
     def pulse(self, time: float, site: SourceLine | None = None) -> None:
         """Write what is held, and note that the process is alive. It never waits for a write."""

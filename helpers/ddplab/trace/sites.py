@@ -60,7 +60,7 @@ def library_call(stack: Iterable[tuple[str, str]]) -> str | None:
     for filename, function in stack:
         if is_users(filename):
             break
-        if _distance(filename) == 1 and any(folder in filename for folder in _INSTALLED):
+        if _distance(filename) == 1 and not filename.startswith(tuple(LIBRARY_FOLDERS)):
             package = Path(filename.rpartition(f"-packages{os.sep}")[2]).parts[0]
             return f"{function.replace('.<locals>', '')} in {package.removesuffix('.py')}"
     return None

@@ -3,7 +3,7 @@
 SIGNATURES = {
     **{
         f"torch.distributed:ProcessGroup.{method}": "self, tensors, ..."
-        for method in ("allreduce", "allreduce_coalesced", "broadcast", "send", "recv")
+        for method in ("allreduce_coalesced", "broadcast", "send", "recv")
     },
     "torch.distributed:ProcessGroup.recv_anysource": "self, arg0, arg1",
     "torch:Future.wait": "self",

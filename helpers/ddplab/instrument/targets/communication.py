@@ -25,7 +25,17 @@ _OPERATORS = {
     "recv_any_source_": "tensors, process_group, tag",
 }
 
+ALL_REDUCE_METHOD = "torch.distributed:ProcessGroup.allreduce"
+FUNCTIONAL_ALL_REDUCES = ("_c10d_functional.all_reduce", "_c10d_functional.all_reduce_")
+
+# Only while DDP's buckets are recorded in outline.
+FOR_OUTLINE = {
+    ALL_REDUCE_METHOD: "self, tensors, ...",
+    **{f"torch:ops.{name}.default": "input, reduce_op, ..." for name in FUNCTIONAL_ALL_REDUCES},
+}
+
 SIGNATURES = {
+    **FOR_OUTLINE,
     **{f"torch:ops.c10d.{name}.default": signature for name, signature in _OPERATORS.items()},
     "torch.distributed:Work.wait": "self, timeout",
     NEW_PROCESS_GROUP: (
