@@ -82,3 +82,19 @@ def test_the_programs_own_error_is_not_taken_for_ours():
     error = failure(main)
     assert "shapes cannot be multiplied" in str(error)
     assert error.run.unwatched == []
+
+
+def test_an_error_from_the_programs_signal_handler_is_not_swallowed():
+    def main():
+        import signal
+
+        from ddplab.instrument import not_finite
+
+        def handler(number, frame):
+            raise TimeoutError("the program's own")
+
+        signal.signal(signal.SIGTERM, handler)
+        not_finite.next_examined = lambda step: signal.raise_signal(signal.SIGTERM)
+        step(*wrapped())
+
+    assert failure(main).diagnosis.error.type == "TimeoutError"

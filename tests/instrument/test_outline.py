@@ -93,7 +93,7 @@ def untimed(run):
     return [[dataclasses.replace(call, **times) for call in calls] for calls in run.trace]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3))])
 def test_the_calls_are_those_of_the_whole_record(in_outline, seed):
     outlined = launch(varied, seed)
     in_outline(False)
@@ -107,6 +107,7 @@ def test_the_calls_are_those_of_the_whole_record(in_outline, seed):
     assert len(passes[0]) == len(passes[1]) and all(span.end for span in passes[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [
@@ -134,6 +135,7 @@ def test_a_rank_with_fewer_batches_gets_the_same_diagnosis(in_outline, ending):
     assert "Rank 0 ran 21 backward passes and rank 1 ran 20" in str(outlined)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_one_rank_leaves_out_is_not_counted(in_outline):
     def main():
         job = Job()

@@ -62,12 +62,10 @@ def test_a_launch_applies_exactly_the_listed_patches():
         elastic.speed_up_rendezvous(1)
         return sorted(applied)
 
-    only_for_checks = (
-        targets.checks.SIGNATURES.keys()
-        - targets.communication.FOR_OUTLINE.keys()
-        - targets.gpus.SIGNATURES.keys()
+    only_for_checks = targets.checks.SIGNATURES.keys() - targets.gpus.SIGNATURES.keys()
+    expected = sorted(
+        SIGNATURES.keys() - only_for_checks - targets.communication.FOR_OUTLINE.keys()
     )
-    expected = sorted(SIGNATURES.keys() - only_for_checks)
     (in_function,) = ddplab.launch(applied, world_size=1, simulated_gpus=1).results
     (in_script,) = dry_run(applied, world_size=1).results
     assert sorted({*in_function, *in_script}) == expected

@@ -1,3 +1,4 @@
+from ddplab.trace.codec import Sender
 from ddplab.trace.events import Returned, Waiting
 from ddplab.trace.observations import Span
 from ddplab.trace.pipe import Decoder, PipeSender
@@ -24,3 +25,18 @@ def test_events_keep_their_order_and_survive_any_split_of_the_stream(tmp_path):
         received = decoder.feed(data[:split]) + decoder.feed(data[split:])
         assert received == events
         assert list(map(type, received)) == list(map(type, events))
+
+
+def test_a_message_that_is_sent_in_the_middle_of_a_write_goes_with_the_next():
+    batches = []
+
+    class Interrupted(Sender):
+        def write(self, items):
+            if not batches:
+                self("from a signal's handler")
+            batches.append(items)
+
+    send = Interrupted()
+    send("first")
+    send("last")
+    assert batches == [["first"], ["from a signal's handler", "last"]]

@@ -7,8 +7,8 @@ changed them gets an error, and never a wrong record.
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from ddplab.instrument.targets import SIGNATURES
 
 # What stands in each patched target's place in this process.
 applied: dict[str, Any] = {}
+# The targets whose signatures are the listed ones, with their parameters.
+_known: dict[str, tuple[Any, list[str]]] = {}
 
 
 class UnsupportedTorch(RuntimeError):
@@ -56,9 +58,16 @@ def patch_operator(
 ) -> None:
     """Give an operator, such as "c10d.send", the kernel `make_kernel(redispatch, parameters)`."""
     target = f"torch:ops.{name}.default"
-    parameters = _parameters(_checked(target))
-    applied[target] = make_kernel(find(f"{target}.redispatch"), parameters)
+    operator = _checked(target)
+    applied[target] = make_kernel(operator.redispatch, _known[target][1])
     library.impl(name.partition(".")[2], applied[target], "BackendSelect", with_keyset=True)
+
+
+def check_ahead(targets: Iterable[str]) -> None:
+    """Compare these signatures now, so that each process that is forked from this one needn't."""
+    for target in targets:
+        with suppress(UnsupportedTorch):  # the rank that patches it says so
+            _checked(target)
 
 
 def _checked(target: str) -> Any:
@@ -66,12 +75,15 @@ def _checked(target: str) -> Any:
     original, expected = find(target), SIGNATURES[target]
     if expected == "..." or original is applied.get(target):
         return original
-    found = ", ".join(_parameters(original))
+    if target in _known and original is _known[target][0]:
+        return original
+    found = ", ".join(parameters := _parameters(original))
     open_ended = expected.endswith("...") and f"{found}, ".startswith(expected.removesuffix("..."))
     if found != expected and not open_ended:
         raise _unsupported(
             target, f"({expected}), which in torch {torch.__version__} takes ({found})"
         )
+    _known[target] = original, parameters
     return original
 
 

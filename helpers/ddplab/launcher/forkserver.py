@@ -52,12 +52,14 @@ def run(connection: Connection) -> NoReturn:
 def preload() -> None:
     # A collection would write to every object, and so unshare the pages that ranks inherit.
     gc.disable()
-    from ddplab.instrument import torch_private
+    from ddplab.instrument import patching, targets, torch_private
 
     importlib.import_module("ddplab.launcher.worker")
     for module in torch_private.LAZY_MODULES:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+    for watched in (targets.communication, targets.training, targets.data):
+        patching.check_ahead(watched.SIGNATURES)
     gc.freeze()
     gc.enable()
 

@@ -115,7 +115,9 @@ def test_a_failed_run_keeps_its_findings_and_diagnose_false_has_none():
     ("first_bad", "steps", "when"),
     [(32, 70, "after step 32"), (43, 70, "in one of steps 41 to 44"), (68, 70, "steps 65 to 70")],
 )
-@pytest.mark.parametrize("ending", ["return", "load on one rank"])
+@pytest.mark.parametrize(
+    "ending", ["return", pytest.param("load on one rank", marks=pytest.mark.slow)]
+)
 def test_drift_between_examined_steps_is_caught_and_dated_truthfully(
     first_bad, steps, when, ending
 ):
@@ -149,6 +151,7 @@ def test_a_layer_that_is_unfrozen_after_wrapping_is_named():
     assert "`0.weight` was frozen when DDP was built" in finding.advice
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit")  # from importing torch.distributed.optim
 def test_local_sgd_is_only_a_caution():
     def by_hand():
