@@ -28,7 +28,8 @@ def test_results_warnings_and_compiled_graphs_are_as_under_torchrun(tmp_path):
     assert expected["compile(DDP(model))"]["graphs"]
     said = json.loads(report.read_text())
     assert said["notes"] == []
-    assert [finding["kind"] for finding in said["findings"]] == ["same-random-numbers"]
+    kinds = [finding["kind"] for finding in said["findings"]]
+    assert kinds == ["same-random-numbers", "collective-in-graph"]  # both are in the script
 
 
 def training(broken=None):

@@ -23,9 +23,14 @@ class Warns(nn.Linear):
         return super().forward(x)
 
 
+class Network(nn.Sequential):
+    def forward(self, x):  # torch.compile passes over a frame of PyTorch's own
+        return super().forward(x.tanh())
+
+
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+    return Network(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
 
 
 def train(model, parameters, wrap_step=lambda step: step):
