@@ -198,7 +198,8 @@ class Trial:
 
     def _launch(self, probe: Probe, args: tuple[Any, ...], options: dict[str, Any]) -> Run:
         timeout = min(self.timeout, self._seconds_left())
-        options = {"world_size": self.world_size, "timeout": timeout, "quiet": True, **options}
+        usual = {"world_size": self.world_size, "quiet": True, "findings": False}
+        options = {**usual, "timeout": timeout, **options}
         check_lengths(args, options["world_size"])
         try:
             run = self.launcher.launch(_on_rank, probe, self.answer, args, **options)

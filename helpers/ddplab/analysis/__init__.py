@@ -52,10 +52,10 @@ class Analysis(NamedTuple):
 class Analyzer:
     """The analysis of a run so far. Without `diagnose`, it reports only what PyTorch would."""
 
-    def __init__(self, world_size: int, diagnose: bool = True) -> None:
+    def __init__(self, world_size: int, diagnose: bool = True, findings: bool = True) -> None:
         self.history = RunHistory(world_size)
         self._diagnose = diagnose
-        self._detectors = [kind() for kind in _DETECTORS] if diagnose else []
+        self._detectors = [kind() for kind in _DETECTORS] if diagnose and findings else []
         self._readers: dict[type, list[Detector]] = {}
         for detector in self._detectors:
             for kind in detector.reads:

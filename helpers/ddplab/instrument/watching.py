@@ -24,12 +24,18 @@ _Kind = TypeVar("_Kind", bound=Watcher)
 
 @contextmanager
 def watching(
-    rank: Rank, send: Sender, sites: Sites, began: float, in_outline: bool = True
+    rank: Rank,
+    send: Sender,
+    sites: Sites,
+    began: float,
+    in_outline: bool = True,
+    findings: bool = True,
 ) -> Iterator[None]:
     """Report what this process does as `rank`. Enter it once, before the first group is made.
 
     Times are counted from `began`, a value of `time.time()`. With `in_outline`, the buckets of
-    short and steady steps are counted rather than timed.
+    short and steady steps are counted rather than timed. Without `findings`, only calls and
+    phases are reported.
     """
     listeners = Listeners()
     recorder = Recorder(rank, send, sites, began, listeners)
@@ -44,7 +50,8 @@ def watching(
             return None
         return watcher
 
-    if phases := start(PhaseWatcher, Outline(recorder) if in_outline else None):
+    phases = start(PhaseWatcher, Outline(recorder) if in_outline else None)
+    if phases and findings:
         for kind in (ReplicaWatcher, NotFiniteWatcher, RandomStateWatcher):
             start(kind)
         for other in program_watchers.WATCHERS:

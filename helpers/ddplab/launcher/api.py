@@ -24,6 +24,7 @@ def launch(
     start_method: Literal["fork", "spawn"] | None = None,
     quiet: bool = False,
     diagnose: bool = True,
+    findings: bool = True,
     debug_rank: int | None = None,
     debug_port: int = 5678,
 ) -> Run:
@@ -44,6 +45,7 @@ def launch(
             the default is to fork them from a process that has PyTorch loaded.
         quiet: show neither output nor findings; they are still in `run.output` and `run.findings`.
         diagnose: with False, a hang or a silent bug takes the course that it takes in PyTorch.
+        findings: with False, silent bugs aren't looked for, which saves a little time.
         debug_rank: this rank waits for a debugger on `debug_port`, and nothing times out.
     """
     arguments.check_call(fn, args)
@@ -65,6 +67,7 @@ def launch(
         simulated_gpus=simulated_gpus,
         timeout=timeout,
         diagnose=diagnose,
+        findings=findings and diagnose,
         debug=debug,
     )
     if debug:

@@ -27,6 +27,7 @@ class LaunchSpec:
     backend: str = "gloo"
     simulated_gpus: int | None = None
     diagnose: bool = True
+    findings: bool = True
     debug: Debugging | None = None
     is_script: bool = False
     own_ranks: bool = False  # the one process is a script's main process, which starts the ranks

@@ -64,7 +64,7 @@ class Supervisor:
         is_paused: Callable[[], bool] = lambda: False,
         whole_stacks: bool = False,
     ) -> None:
-        self.analyzer = Analyzer(spec.world_size, spec.diagnose)
+        self.analyzer = Analyzer(spec.world_size, spec.diagnose, spec.findings)
         self.spec = spec
         self.outputs = outputs
         self.folder = folder

@@ -69,7 +69,7 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
             rendezvous.prepare(folder, rank, spec.is_script)
             if spec.is_script:
                 children.refuse_own_ranks()
-            with watching(rank, send, sites, spec.began, spec.in_outline):
+            with watching(rank, send, sites, spec.began, spec.in_outline, spec.findings):
                 send(Started(pid))
                 spec.prepare_debugging(rank)
                 if spec.simulated_gpus:

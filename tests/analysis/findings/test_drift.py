@@ -109,6 +109,7 @@ def test_a_failed_run_keeps_its_findings_and_diagnose_false_has_none():
 
     assert [finding.kind for finding in failure(main).run.findings] == [KIND]
     assert failure(main, diagnose=False).run.findings == []
+    assert failure(main, findings=False).run.findings == []
 
 
 @pytest.mark.parametrize(
