@@ -52,7 +52,7 @@ def training(broken=None):
     [
         ("operators.describe", "communication", False),
         ("recorder.Recorder._resume", "communication", False),
-        ("recorder.Recorder._note_gradient_sync", "communication", False),
+        ("gradient_sync.GradientSync.note_pass", "communication", False),
         ("phases.PhaseWatcher._end", "training", False),
         ("replicas.Replica.stepped", "the replicas", False),
         ("not_finite.NotFiniteWatcher._judge", "NaNs", True),

@@ -15,9 +15,10 @@ from time import perf_counter
 from typing import Any
 
 from ddplab.instrument import torch_private
+from ddplab.instrument.gradient_sync import Bucket
 from ddplab.instrument.hooks import hidden
 from ddplab.instrument.patching import patched
-from ddplab.instrument.recorder import Bucket, Recorder
+from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.schedule import EVERY_STEP_UNTIL
 from ddplab.instrument.targets.communication import ALL_REDUCE_METHOD
 from ddplab.trace.events import Outlined, Waiting
@@ -63,7 +64,7 @@ class Outline:
             self._kind, self._buckets = kind, []
             self._count = torch_private.collective_counter(wrapper and wrapper.process_group)
         if self._counted is None or not self.is_on:
-            self._counted, self._synced_before = self._count(), self._recorder.synced_steps
+            self._counted, self._synced_before = self._count(), self._recorder.sync.steps
         self._is_outlined, self._began = self.is_on, perf_counter()
         return self._is_outlined
 
@@ -90,16 +91,16 @@ class Outline:
 
     def _note_pass(self, began: float, ended: float) -> None:
         sent, member, recorder = self._newly_sent(), self._buckets[0].member, self._recorder
-        self._passes.append((began, ended, sent, member.position, recorder.synced_steps))
+        self._passes.append((began, ended, sent, member.position, recorder.sync.steps))
         member.position += sent
-        recorder.synced_steps += sent > 0
+        recorder.sync.steps += sent > 0
 
     def _finish_reported_pass(self, began: float, ended: float, complete: bool) -> None:
         offset = self._recorder.clock_offset
         if self.is_on:
             self._report(waiting_since=ended)
             if self._waits and complete:
-                self._recorder.send_resumed_soon(ended + offset)
+                self._recorder.sync.send_resumed(ended + offset)
         self._send_span("backward", began + offset, ended + offset)
         self._early, self._waits = None, False
 
@@ -116,7 +117,7 @@ class Outline:
             ]
             if sent == len(buckets):
                 self._send_waiting(tuple(indices), ended)
-                recorder.send_resumed_soon(ended)
+                recorder.sync.send_resumed(ended)
             self._send_span("backward", began, ended)
         if self._began is not None and self._is_outlined:
             self._report_present_pass(self._began + offset, waiting_since)
@@ -128,10 +129,10 @@ class Outline:
             self._send_span("backward", began, None)
         done = len(self._early)
         for bucket in self._buckets[done : done + self._newly_sent(done)]:
-            recorder.synced_steps += not self._early
+            recorder.sync.steps += not self._early
             bucket.member.position += 1
             position = bucket.member.position
-            self._early.append(self._send_bucket(bucket, position, recorder.synced_steps, began))
+            self._early.append(self._send_bucket(bucket, position, recorder.sync.steps, began))
         if waiting_since and len(self._early) == len(self._buckets) and not self._waits:
             self._waits = True
             self._send_waiting(tuple(self._early), waiting_since + recorder.clock_offset)
@@ -142,17 +143,17 @@ class Outline:
 
     def _learn(self, complete: bool) -> None:
         recorder = self._recorder
-        if recorder.synced_steps == self._synced_before:
+        if recorder.sync.steps == self._synced_before:
             return
-        buckets, counted = recorder.buckets_of_pass, self._count()
+        buckets, counted = recorder.sync.buckets, self._count()
         is_countable = 0 < len(buckets) == counted - (self._counted or 0)
         is_alone = recorder.other_calls == self._other_calls and not recorder.calls_from_threads
-        is_alone = is_alone and recorder.synced_steps == self._synced_before + 1
+        is_alone = is_alone and recorder.sync.steps == self._synced_before + 1
         is_equal = complete and is_countable and is_alone and buckets == self._buckets
         self._equal_passes = self._equal_passes + 1 if is_equal else 0
         self._buckets, self._other_calls, self._counted = buckets, recorder.other_calls, counted
         is_steady = self._equal_passes >= _EQUAL_PASSES and not self._long_passes
-        if is_steady and recorder.synced_steps >= EVERY_STEP_UNTIL:
+        if is_steady and recorder.sync.steps >= EVERY_STEP_UNTIL:
             self._start()
 
     def _start(self) -> None:
@@ -185,7 +186,7 @@ class Outline:
                 self.is_on, self._recorder.before_call = False, None
                 self._undo.close()
                 self._report()
-                self._recorder.take_over_pass(self._early or [])
+                self._recorder.sync.take_over_pass(self._early or [])
 
     def _before_other_call(self) -> None:
         with self._lock:

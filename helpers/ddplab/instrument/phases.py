@@ -107,6 +107,7 @@ class PhaseWatcher(Watcher):
     def _watch_module_call(self, call: Any) -> Callable[..., Any]:
         before, after = self.guarded(self._before_forward), self.guarded(self._after_forward)
         before_ddp, outline = self.guarded(self._before_ddp_forward), self._outline
+        listening = self._listeners.before_forward
 
         # Cheaper than a global hook, which would put every layer's call on PyTorch's slow path.
         @functools.wraps(call)
@@ -116,7 +117,7 @@ class PhaseWatcher(Watcher):
                 return call(module, *args, **kwargs)
             if isinstance(module, DistributedDataParallel):
                 before_ddp(module, args, kwargs)
-            if self._phase or (outline and outline.is_on) or not before(module):
+            if self._phase or (outline and outline.is_on and not listening) or not before(module):
                 return call(module, *args, **kwargs)
             output = None
             try:
@@ -152,7 +153,7 @@ class PhaseWatcher(Watcher):
             for listener in self._listeners.before_backward[:]:
                 listener(roots)
         self._sharded_model = None
-        synced_before, is_outlined = self._recorder.synced_steps, False
+        synced_before, is_outlined = self._recorder.sync.steps, False
         if self._outline:
             alone = self._wrapper() if self._wrapper and len(self._armed) == 1 else None
             is_outlined = self._outline.before_backward(alone)
@@ -171,7 +172,7 @@ class PhaseWatcher(Watcher):
         if began:
             self._end()
         model = self._sharded_model
-        if self._recorder.synced_steps != synced_before:
+        if self._recorder.sync.steps != synced_before:
             armed, self._armed = self._armed, []
             if not armed and len(self._models) == 1:  # the program called `forward` itself
                 armed = list(self._models.values())

@@ -8,13 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ddplab.instrument import operators, stack, torch_private
+from ddplab.instrument.gradient_sync import REPEATED_FIELDS, GradientSync, Membership
 from ddplab.instrument.hooks import Listeners, Watcher, hidden
 from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
 from ddplab.instrument.torch_private import BACKWARD_CODE, BELOW_KERNEL, backward_pass, unbox_group
@@ -35,15 +35,6 @@ from ddplab.trace.sites import Sites
 _HANDLES_BEFORE_PRUNING = 16
 # A loop repeats a few calls, which are described once. Shapes may vary without end, hence a limit.
 _REPEATABLE_CALLS = 2000
-REPEATED_FIELDS = ("index", "position", "synced_steps", "start")
-
-
-@dataclass(eq=False)
-class Membership:
-    """This rank's place in one group. `position` counts the collectives that it has made there."""
-
-    group: Group
-    position: int = 0
 
 
 class _Reported(NamedTuple):
@@ -52,16 +43,6 @@ class _Reported(NamedTuple):
     index_: int
     call: Call
     send_again: Callable[..., None] | None
-
-
-@dataclass(eq=False)
-class Bucket:
-    """An all-reduce that DDP repeats in every step, and two ways to report it again."""
-
-    member: Membership
-    call: Call
-    send: Callable[..., None]
-    send_soon: Callable[..., None]
 
 
 class Recorder(Watcher):
@@ -73,19 +54,17 @@ class Recorder(Watcher):
         self, rank: Rank, send: Sender, sites: Sites, began: float, listeners: Listeners
     ) -> None:
         super().__init__(send)
-        self.synced_steps = 0  # backward passes so far in which DDP synchronised gradients
         self.default_group: Group | None = None
         self.clock_offset = time.time() - began - time.perf_counter()
         self._rank = rank
         self._listeners = listeners
         self._send_waiting = send.shorthand(Waiting((), 0), "indices", "time")
         self._send_resumed = send.shorthand(Resumed(0), "time", "complete")
-        self.send_resumed_soon = send.shorthand(Resumed(0), "time", soon=True)
         self._repeatable: dict[tuple[Any, ...], _Reported] = {}
         self.callers = stack.CallerLookup(sites)
         self.site = self.callers.site
         self.indices = itertools.count()
-        self.buckets_of_pass: list[Bucket] = []
+        self.sync = GradientSync(self, self.indices, self.now, self.site)
         self.other_calls = 0  # the other all-reduces, and the other calls in backward passes
         self.before_call: Callable[[], None] | None = None
         self._generations = 0
@@ -95,13 +74,7 @@ class Recorder(Watcher):
         self._groups: dict[dist.ProcessGroup, Membership] = {}
         self._handles: dict[dist.Work, int] = {}
         self._prune_at = _HANDLES_BEFORE_PRUNING
-        self._backward_pass = -1
-        self._backward_caller = 0
-        self._buckets: dict[tuple[Any, ...], Bucket] = {}
-        self._gradient_calls: list[int] = []
         self.calls_from_threads = False
-        self._before_ddp_waits = self.guarded(self._note_ddp_wait)
-        self._after_ddp_waits = self.guarded(lambda: self.send_resumed_soon(self.now()))
 
         for name in operators.OPERATORS:
             torch_private.intercept_c10d(name, partial(self._kernel, name))
@@ -138,26 +111,9 @@ class Recorder(Watcher):
         return torch_private.outside_dynamo(kernel)
 
     def _report_known_bucket(self, frame: Any, args: tuple[Any, ...]) -> bool:
-        """The short way for what comes in every step: DDP's own all-reduce of a bucket."""
         by_ddp = frame is None or frame.f_code is BACKWARD_CODE  # on a GPU there is no frame
-        if not by_ddp or self._listeners.bucket or not self._note_gradient_sync():
-            return False
-        if not (known := self._buckets.get(self._bucket_key(args[0][0], args[1]))):
-            return False
-        self.buckets_of_pass.append(known)
-        self._gradient_calls.append(index := next(self.indices))
-        known.member.position += 1
-        known.send(index, known.member.position, self.synced_steps, self.now())
-        return True
-
-    def take_over_pass(self, indices: list[int]) -> None:
-        """Go on with the present backward pass, of which these buckets are reported already."""
-        if indices and self._note_gradient_sync():
-            self.synced_steps -= 1
-            self._gradient_calls = list(indices)
-
-    def _bucket_key(self, bucket: Any, boxed_group: Any) -> tuple[Any, ...]:
-        return self._backward_caller, unbox_group(boxed_group), bucket.numel(), bucket.dtype
+        is_plain = by_ddp and not self._listeners.bucket
+        return is_plain and self.sync.report_if_known(args[0][0], args[1])
 
     def _before_call(
         self, name: str, arguments: dict[str, Any]
@@ -168,7 +124,7 @@ class Recorder(Watcher):
         if member is None:  # not made by init_process_group or new_group: its members are unknown
             return None
         caller = self.callers.here()
-        syncing = caller.origin == DDP_GRADIENT_SYNC and self._note_gradient_sync()
+        syncing = caller.origin == DDP_GRADIENT_SYNC and self.sync.note_pass()
         fields = operators.describe(name, arguments, member.group)
         position = 0
         if fields["op"] not in POINT_TO_POINT:
@@ -178,11 +134,7 @@ class Recorder(Watcher):
             for listener in self._listeners.bucket[:]:
                 listener(arguments["tensors"][0])
         if syncing and name == "allreduce_" and caller.ddp_caller and reported.send_again:
-            key = self._bucket_key(arguments["tensors"][0], arguments["process_group"])
-            if key not in self._buckets:
-                soon = self.send.shorthand(reported.call, *REPEATED_FIELDS, soon=True)
-                self._buckets[key] = Bucket(member, reported.call, reported.send_again, soon)
-            self.buckets_of_pass.append(self._buckets[key])
+            self.sync.note_bucket(arguments, member, reported.call, reported.send_again)
         elif name == "allreduce_" or reported.call.in_backward:
             self.other_calls += 1
         if name == "monitored_barrier_":  # the one operator that blocks and returns no handle
@@ -194,7 +146,7 @@ class Recorder(Watcher):
     ) -> dist.Work | None:
         """Note the call's handle, and return it if DDP is about to wait for it."""
         if caller.origin == DDP_GRADIENT_SYNC:
-            self._gradient_calls.append(reported.index_)
+            self.sync.indices.append(reported.index_)
             return None
         boxed = result[-1] if isinstance(result, tuple) else result
         work = None if boxed is None else torch_private.unbox_work(boxed)  # NCCL may give none
@@ -239,7 +191,7 @@ class Recorder(Watcher):
         # `Sites` keeps each site, so its id stays its own.
         key = (member, id(site), origin, library, in_backward, *fields.values())
         if (known := self._repeatable.get(key)) and known.send_again:
-            known.send_again(index, position, self.synced_steps, self.now())
+            known.send_again(index, position, self.sync.steps, self.now())
             return _Reported(index, known.call, known.send_again)
         call = Call(
             rank=self._rank,
@@ -250,7 +202,7 @@ class Recorder(Watcher):
             origin=origin,
             library=library,
             in_backward=in_backward,
-            synced_steps=self.synced_steps,
+            synced_steps=self.sync.steps,
             start=self.now(),
             **fields,
         )
@@ -260,24 +212,6 @@ class Recorder(Watcher):
             reported = self._repeatable[key] = _Reported(index, call, again)
         self.send(call)
         return reported
-
-    def _note_gradient_sync(self) -> bool:
-        """Arrange to report DDP's wait at the end of this backward pass. False outside one.
-
-        DDP waits in a callback that it queues after its last bucket. Ours is queued first, and
-        queues another, so the pair brackets that wait.
-        """
-        current = backward_pass()
-        if current not in (-1, self._backward_pass):
-            self._backward_pass, self._backward_caller = current, id(self.site())
-            self.synced_steps += 1
-            self._gradient_calls, self.buckets_of_pass = [], []
-            torch_private.after_backward(self._before_ddp_waits)
-        return current != -1
-
-    def _note_ddp_wait(self) -> None:
-        self._send_waiting(tuple(self._gradient_calls), self.now())
-        torch_private.after_backward(self._after_ddp_waits)
 
     def _remember(self, work: dist.Work, index: int) -> None:
         if len(self._handles) >= self._prune_at:
