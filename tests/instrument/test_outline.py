@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import random
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import launch
 from ddplab.launcher import api
+from ddplab.torchrun import TorchrunError, torchrun
 from tests.programs import failure
 
 
@@ -156,3 +159,30 @@ def test_long_passes_are_recorded_whole(in_outline):
         return job.outlined_steps
 
     assert launch(main).results == [0, 0]
+
+
+UNEVEN = """
+import torch, torch.distributed as dist
+from ddplab.instrument import outline
+outline.LONGEST_PASS_SECONDS = 60
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 2))
+for step in range(200 + (dist.get_rank() == 0)):
+    model(torch.randn(4, 8)).sum().backward()
+dist.all_reduce(torch.ones(100_000))
+"""
+
+
+@pytest.mark.slow
+def test_files_explain_a_rank_that_gloo_aborted_in_outline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(UNEVEN)
+    Path("record.py").write_text(
+        "import runpy; runpy.run_module('ddplab.record', run_name='__main__', alter_sys=True)"
+    )
+    with pytest.raises(TorchrunError):
+        torchrun("record.py", "--to", "records", "train.py")
+
+    said = subprocess.run(["ddplab", "explain", "records"], capture_output=True, text=True).stderr
+    assert "Mismatch" in said
+    assert "Rank 0 ran 201 backward passes and rank 1 ran 200" in said

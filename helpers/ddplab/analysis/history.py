@@ -104,14 +104,17 @@ class RunHistory:
     def _add_last_buckets(self, rank: Rank, died: Died) -> None:
         """Make up for what a rank in outline hadn't reported when gloo aborted it in backward.
 
-        It has taken part in the buckets that a peer got past, and then met that peer's other call.
+        It has taken part in the buckets that a peer got past, and then met that peer's own sum.
         """
         known = self.ranks[rank]
-        if not known.outlined or died.site != (first := known.outlined.first_bucket).site:
+        if not known.outlined or not known.last_call:
+            return
+        first = known.outlined.first_bucket
+        if died.site and str(died.site) != str(first.site):  # a file has none for gloo's thread
             return
         on_group = [call for call in self.pairing.open_calls() if call.group == first.group]
         other = next((c for c in on_group if c.position and c.origin != DDP_GRADIENT_SYNC), None)
-        if not other or rank not in self.pairing.awaited(other).ranks or not known.last_call:
+        if not other or other.op != first.op or rank not in self.pairing.awaited(other).ranks:
             return
         passed = [c for c in on_group if c.rank == other.rank and 0 < c.position < other.position]
         met = {"position": other.position, "synced_steps": other.synced_steps + 1}

@@ -16,7 +16,7 @@ _FATES = {
     Fate.TIMED_OUT: "Ended in the backend's timeout",
     Fate.LOST_PEER: "Ended after a wait had failed, as it does when a peer has gone",
     Fate.TERMINATED: "Ended by SIGTERM or an interrupt, as torchrun ends a failed rank's peers",
-    Fate.ABORTED: "Aborted, as NCCL's watchdog does at its timeout",
+    Fate.ABORTED: "Aborted, as by gloo at a mismatch or by NCCL at its timeout",
 }
 _SKEW_WORTH_SAYING = 0.5
 _PLACES_SHOWN = 4
