@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from ddplab.analysis.chrome_trace import save_chrome_trace
+from ddplab.analysis.communication import formed_a_group
 from ddplab.analysis.stored import PATIENCE, StoredRun, analyze_stored
 from ddplab.analysis.words import counted
-from ddplab.commands.report import Allow, JsonFile, ReportOptions, Strict, check_output, report
+from ddplab.commands.report import Allow, JsonFile, ReportOptions, Strict, report
 from ddplab.recording.watch_files import look_at
 from ddplab.trace.record_folder import Attempt, Listing, list_folder
 
@@ -37,10 +38,7 @@ def explain(
     """Diagnose a recorded job from its files, while it hangs or afterwards."""
     try:
         options = ReportOptions(strict, allow or (), json_file)
-        check_output("--timeline", timeline, ".png")
-        check_output("--trace", trace, ".json")
-        if trace and json_file and trace.resolve() == json_file.resolve():
-            raise ValueError("--trace and --json need different files.")
+        options.check_pictures(timeline, trace)
         if not patience >= 1:
             raise ValueError(f"--patience must be at least 1 second, not {patience:g}.")
         if not folder.is_dir():
@@ -52,7 +50,7 @@ def explain(
             raise ValueError(f"--timeline draws up to {_MOST_LANES} ranks. Use --trace.")
         run = _analyzed(chosen, patience)
         notes = [*_about(listing, number), *run.notes, *_unreadable(listing)]
-        formed = any(known.last_call for known in run.history.ranks)
+        formed = formed_a_group(run.history)
         code = report(run.analysis, chosen.header.world_size, options, notes, group_formed=formed)
         if trace:
             save_chrome_trace(trace, run.trace, run.spans, run.diagnosis)

@@ -41,6 +41,13 @@ class ReportOptions:
                 raise ValueError(f"--allow knows no kind {kind!r}. There are: {', '.join(kinds)}.")
         check_output("--json", self.json_file, ".json")
 
+    def check_pictures(self, timeline: Path | None, trace: Path | None) -> None:
+        """Refuse a bad file for the timeline or the trace, which are written beside the report."""
+        check_output("--timeline", timeline, ".png")
+        check_output("--trace", trace, ".json")
+        if trace and self.json_file and trace.resolve() == self.json_file.resolve():
+            raise ValueError("--trace and --json need different files.")
+
 
 def check_output(option: str, file: Path | None, suffix: str) -> None:
     """Refuse a file that can't be written, or whose name suggests a slip, such as the script's."""

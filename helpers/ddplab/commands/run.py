@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from ddplab.commands import torchrun_options
-from ddplab.commands.report import Allow, JsonFile, ReportOptions, Strict, check_output, report
+from ddplab.commands.report import Allow, JsonFile, ReportOptions, Strict, report
 from ddplab.launcher.run import Run
 from ddplab.launcher.script import Script, plan
 from ddplab.launcher.script_run import ScriptRun, run_script
@@ -70,10 +70,7 @@ def run(
     torchrun: torchrun_options.TorchrunOptions = context.obj
     with _refusing():
         options = ReportOptions(strict, allow or (), json_file)
-        check_output("--timeline", timeline, ".png")
-        check_output("--trace", trace, ".json")
-        if trace and json_file and trace.resolve() == json_file.resolve():
-            raise ValueError("--trace and --json need different files.")
+        options.check_pictures(timeline, trace)
         if nproc_per_node is not None:
             if ranks is not None:
                 raise ValueError("-n and --nproc-per-node both give the number of ranks. Use one.")
