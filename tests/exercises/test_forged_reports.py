@@ -19,6 +19,8 @@ SAME_FOR_EVERY_SEED = {"find_place", "pick_device"}
 class Forger(trial.Launcher):
     """Each rank reports `claim(arguments)`, and the trace is that of no communication."""
 
+    delivered = False
+
     def __init__(self, claim):
         self.claim = claim
 
@@ -31,7 +33,9 @@ class Forger(trial.Launcher):
         ranks = range(world_size)
         empty = [[] for _ in ranks]
         reports = [plain_data.encode(report(rank)) for rank in ranks]
-        return Run(reports, [""] * world_size, empty, empty, empty, [], 1, None, None)
+        run = Run(reports, [""] * world_size, empty, empty, empty, [], [], [], 1, None, None)
+        self.delivered = True
+        return run
 
     def call_under_torchrun(self, *args, **options):
         run = self.launch(*args, **options)
@@ -73,7 +77,10 @@ def passes(exercise, launcher, **options):
 def test_made_up_reports_fail(exercise):
     claims = {repr(claim): lambda _, claim=claim: claim for claim in CLAIMS}
     claims |= {f"argument {n}": lambda args, n=n: args[n] for n in (0, 1, -1)}
-    assert [text for text, claim in claims.items() if passes(exercise, Forger(claim))] == []
+    forgers = {text: Forger(claim) for text, claim in claims.items()}
+    assert [text for text, forger in forgers.items() if passes(exercise, forger)] == []
+    # `passes` hides every error, and so would hide one of the forger's own.
+    assert all(forgers[repr(claim)].delivered for claim in CLAIMS)
 
 
 @pytest.mark.slow
