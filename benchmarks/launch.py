@@ -19,6 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import one_step
 import psutil
@@ -146,11 +147,19 @@ def time_checks() -> None:
         if taken >= 1:
             report(f"  {name}", f"{taken:.1f} s")
     for name in ("train_resumably", "cluster_main", "main_torchrun"):
-        with contextlib.redirect_stdout(io.StringIO()):
-            again = [seconds(partial(check, name, right[name])) for _ in range(ROUNDS)]
-        median = statistics.median(again)
-        measured = f"{median:.1f} s, {max(again):.1f} s at worst"
-        report(f"{name}, with torchrun, again", measured, "4 s", median < 4)
+        compare_torchruns_in_check(name, partial(check, name, right[name]))
+
+
+def compare_torchruns_in_check(name: str, check: Callable[[], object]) -> None:
+    times: dict[str, list[float]] = defaultdict(list)
+    for method in ("fork", "spawn") * 3:
+        chosen = mock.patch.dict(os.environ, DDPLAB_TORCHRUN_START_METHOD=method)
+        with chosen, contextlib.redirect_stdout(io.StringIO()):
+            times[method].append(seconds(check))
+    warm, command = map(statistics.median, times.values())
+    report(f"{name}, with a warm torchrun", f"{warm:.1f} s")
+    ratio = command / warm
+    report("  with the stock command", f"{command:.1f} s, {ratio:.2f} times", "2 times", ratio >= 2)
 
 
 def pss_of_server_and_ranks() -> float:
