@@ -4,17 +4,22 @@ import dataclasses
 import gc
 import random
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import launch
+from ddplab.analysis.pairing import Pairing
 from ddplab.launcher import api
 from ddplab.torchrun import TorchrunError, torchrun
+from ddplab.trace.events import DDP_GRADIENT_SYNC, Call, Group
 from tests.programs import failure
 
 
@@ -92,8 +97,8 @@ def varied(seed):
 
 
 def untimed(run):
-    times = {"start": 0, "waited": None, "end": None}
-    return [[dataclasses.replace(call, **times) for call in calls] for calls in run.trace]
+    times = {"index": 0, "start": 0, "waited": None, "end": None}
+    return [{c.position: dataclasses.replace(c, **times) for c in calls} for calls in run.trace]
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3))])
@@ -105,9 +110,42 @@ def test_the_calls_are_those_of_the_whole_record(in_outline, seed):
     assert outlined.results[0][0] > 30 and whole.results[0][0] == 0
     assert outlined.results[0][1] == whole.results[0][1]
     assert outlined.unwatched == outlined.findings == []
-    assert untimed(outlined) == untimed(whole)
-    passes = [[s for s in run.spans[0] if s.phase == "backward"] for run in (outlined, whole)]
-    assert len(passes[0]) == len(passes[1]) and all(span.end for span in passes[0])
+    assert outlined.checked[0] == whole.checked[0]  # the number of collectives that matched
+    for listed, every in zip(untimed(outlined), untimed(whole), strict=True):
+        assert listed == {position: every[position] for position in listed}
+        assert {every[p].origin for p in every.keys() - listed.keys()} <= {DDP_GRADIENT_SYNC}
+    assert all(span.end for span in outlined.spans[0] if span.phase == "backward")
+
+
+@pytest.mark.slow
+def test_a_late_rank_is_named_though_it_lists_few_of_its_calls(in_outline):
+    def main():
+        job = Job(longest_pass=60 * dist.get_rank())
+        for _ in range(150):
+            time.sleep(0.04 * dist.get_rank())
+            job.steps(1)
+
+    run = launch(main, quiet=True)
+    assert len(run.trace[1]) < len(run.trace[0])
+    assert [(found.kind, found.ranks) for found in run.findings] == [("late-rank", (1,))]
+
+
+@given(st.data())
+def test_calls_pair_off_whichever_of_them_each_rank_lists(data):
+    group, pairing, streams = Group("0", (0, 1, 2)), Pairing(3), []
+    for _ in group.ranks:
+        listed = data.draw(st.sets(st.integers(1, 7))) | {8}
+        streams.append([(position, position in listed) for position in range(8, 0, -1)])
+    for rank in data.draw(st.permutations(group.ranks * 8)):
+        position, is_listed = streams[rank].pop()
+        if is_listed:
+            pairing.add(Call(rank, position, "all_reduce", group, position))
+        else:
+            pairing.pass_over(rank, group, position)
+        for call in pairing.open_calls():
+            behind = {other for other in group.ranks if 8 - len(streams[other]) < call.position}
+            assert pairing.awaited(call).ranks == behind != set()
+    assert list(pairing.open_calls()) == []
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from ddplab.trace.events import (
     Resumed,
     Started,
     Stopped,
+    Unlisted,
     Unwatched,
     Waiting,
     copy_with,
@@ -96,6 +97,9 @@ class RunHistory:
             if known.waiting and event.complete:
                 known.waits.append((known.waiting.indices, known.waiting.time, event.time))
             known.waiting = None
+        elif type(event) is Unlisted:
+            known.backward_passes += event.passes
+            self.pairing.pass_over(rank, event.group, event.position)
         else:
             if isinstance(event, Died) and event.code == -signal.SIGABRT:
                 self._add_last_buckets(rank, event)

@@ -53,6 +53,8 @@ class Pairing:
         self._matched: dict[tuple[int, str, int], MatchedCalls] = defaultdict(dict)
         self._unpaired: dict[tuple[Group, Rank | None, Rank | None, int, str], deque[Call]] = {}
         self._open: list[dict[int, Call]] = [{} for _ in range(world_size)]
+        # By group and rank, the position up to which a call that is missing was only left unlisted.
+        self._passed: dict[tuple[int, str], dict[Rank, int]] = defaultdict(dict)
         self.mismatches: list[MatchedCalls] = []
         # The ranks and indices of calls whose peers' calls may have been dropped from a file.
         self.unpairable: set[tuple[Rank, int]] = set()
@@ -65,6 +67,15 @@ class Pairing:
             self._add_transfer(call)
         else:
             self._add_collective(call)
+
+    def pass_over(self, rank: Rank, group: Group, position: int) -> None:
+        """The rank has completed its collectives up to this position, and lists no more of them."""
+        self._passed[group.generation, group.name][rank] = position
+        for slot, matched in list(self._matched.items()):
+            if slot[:2] == (group.generation, group.name) and 0 < slot[2] <= position and matched:
+                call = next(iter(matched.values()))
+                if not self.is_mismatched(call):
+                    self._close_if_whole(call, matched)
 
     def open_calls(self) -> Iterator[Call]:
         """The calls that lack a peer or disagree with one, in each rank's own order."""
@@ -79,7 +90,7 @@ class Pairing:
     def awaited(self, call: Call) -> Awaited:
         others = frozenset(call.group.ranks) - {call.rank}
         if call.op not in POINT_TO_POINT:
-            return Awaited(others - self._matched[_slot(call)].keys())
+            return Awaited(others - self._matched[_slot(call)].keys() - self.past(call))
         if call.peer is None:
             return Awaited(others, any_one=True)
         return Awaited(frozenset({call.peer}))
@@ -105,13 +116,24 @@ class Pairing:
         differs = other is not call and difference(other, call)
         if differs or (creates and self._claims_wrong_place(call)):
             self._note_mismatch(matched)
-        elif len(matched) >= len(group.ranks) and all(map(matched.__contains__, group.ranks)):
-            for rank, member in matched.items():
-                self._open[rank].pop(member.index, None)
-            if not creates:  # a rank outside a new group may get here later
-                del self._matched[slot]
-        elif creates and call.rank not in group.ranks:
+        elif not self._close_if_whole(call, matched) and creates and call.rank not in group.ranks:
             del self._open[call.rank][call.index]
+
+    def past(self, call: Call) -> set[Rank]:
+        """The ranks that have said, with no call to show, that they are past this one."""
+        passed = self._passed.get((call.group.generation, call.group.name), {})
+        return {rank for rank, position in passed.items() if position >= call.position > 0}
+
+    def _close_if_whole(self, call: Call, matched: MatchedCalls) -> bool:
+        ranks = call.group.ranks
+        present = matched.keys() | self.past(call) if self._passed else matched
+        if len(present) < len(ranks) or not all(map(present.__contains__, ranks)):
+            return False
+        for rank, member in matched.items():
+            self._open[rank].pop(member.index, None)
+        if call.op not in GROUP_CREATION:  # a rank outside a new group may get here later
+            del self._matched[_slot(call)]
+        return True
 
     def _claims_wrong_place(self, call: Call) -> bool:
         if call.op != "init_process_group":

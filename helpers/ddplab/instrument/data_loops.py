@@ -51,9 +51,9 @@ class DataLoopWatcher(Watcher):
         self._latest: OpenLoop | None = None
         listeners.call.append(self.guarded(self._call))
         self.hook(f"{LOADER}:DataLoader.__iter__", self._begin, self._begun, self._not_begun)
-        self.hook(NEXT_INDEX, self._loop_of, lambda loop, indices: loop.tally.request(indices))
+        self.hook(NEXT_INDEX, self._loop_of, self._request, needed=self._unreported)
         for target in NEXT_DATA:
-            self.hook(target, self._loop_of, self._deliver, self._stop)
+            self.hook(target, self._loop_of, self._deliver, self._stop, needed=self._unreported)
         self.hook("torch.utils.data:DistributedSampler.__iter__", _used_directly, self._sample)
 
     def _begin(self, loader: data.DataLoader) -> tuple[OpenLoop | None]:
@@ -78,6 +78,9 @@ class DataLoopWatcher(Watcher):
 
     def _loop_of(self, iterator: Any) -> OpenLoop | None:
         return self._by_iterator.get(id(iterator), self._starting)
+
+    def _request(self, loop: OpenLoop, indices: Any) -> None:
+        loop.tally.request(indices)
 
     def _deliver(self, loop: OpenLoop, batch: Any) -> None:
         if loop.tally.is_full:

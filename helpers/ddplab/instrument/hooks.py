@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
@@ -101,11 +101,12 @@ class Watcher:
         before: Callable[..., Any],
         after: Callable[[Any, Any], None] | None = None,
         failed: Callable[[Any, BaseException], None] | None = None,
+        needed: Sized = (True,),
     ) -> None:
         """Call `before` with the arguments of each call of the target.
 
         If it returns a token other than None, `after(token, result)` or `failed(token, error)`
-        follows the call.
+        follows the call. While `needed` is empty, nothing is called.
         """
         begin = self.guarded(before)
         end, fail = after and self.guarded(after), failed and self.guarded(failed)
@@ -114,7 +115,7 @@ class Watcher:
             @functools.wraps(original)
             @hidden
             def hooked(*args: Any, **kwargs: Any) -> Any:
-                if is_compiling() or (token := begin(*args, **kwargs)) is None:
+                if is_compiling() or not needed or (token := begin(*args, **kwargs)) is None:
                     return original(*args, **kwargs)
                 try:
                     result = original(*args, **kwargs)

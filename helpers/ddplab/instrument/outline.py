@@ -2,11 +2,15 @@
 
 To pass through Python costs each bucket a fifth of a millisecond. So after a run of equal steps,
 our kernel is taken off `allreduce_`, and the group's own count of its collectives tells how many
-buckets a backward pass has sent. A thread reports them five times a second, with those of a pass
-that has stalled. Any other call is preceded by that report, and any other all-reduce, or a backward
+buckets a backward pass has sent. A thread reports them about once a second, and as soon as the
+passes stall. Any other call is preceded by that report, and any other all-reduce, or a backward
 pass of another kind, puts the kernel back before it is made.
+
+A launcher shares the ranks' cores, and would only pair the finished passes off. So of those, it is
+told the number and the last.
 """
 
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -21,13 +25,15 @@ from ddplab.instrument.patching import patched
 from ddplab.instrument.recorder import Recorder
 from ddplab.instrument.schedule import EVERY_STEP_UNTIL
 from ddplab.instrument.targets.communication import ALL_REDUCE_METHOD
-from ddplab.trace.events import Outlined, Waiting
+from ddplab.trace.events import Outlined, Unlisted, Waiting
 from ddplab.trace.observations import Span
 
 _EQUAL_PASSES = 8
 # Beside a longer pass, the whole record costs little, and its times are worth having.
 LONGEST_PASS_SECONDS = 0.025
-_REPORT_SECONDS = 0.2
+_LOOK_SECONDS, _LOOKS_A_REPORT = 0.15, 6
+# Its two times, how many buckets it sent, and the group's position and the syncs before it.
+_Pass = tuple[float, float, int, int, int]
 
 
 class Outline:
@@ -50,8 +56,7 @@ class Outline:
         self._counted: int | None = None  # the group's count, unless a recorded call has followed
         self._began: float | None = None  # when the pass that is under way did
         self._is_outlined = False  # that pass began in outline
-        # The passes to report: their times, buckets, and the counts of positions and syncs before.
-        self._passes: list[tuple[float, float, int, int, int]] = []
+        self._passes: list[_Pass] = []  # to report
         # The calls reported of a pass that was still under way, and whether its wait was too.
         self._early: list[int] | None = None
         self._waits = False
@@ -108,6 +113,8 @@ class Outline:
         """Send the finished passes, and what the present one has done so far."""
         recorder, buckets, offset = self._recorder, self._buckets, self._recorder.clock_offset
         passes, self._passes = self._passes, []
+        if not recorder.send.is_stored:
+            passes = self._without_earlier(passes)
         for began, ended, sent, position, synced in passes:
             began, ended = began + offset, ended + offset
             self._send_span("backward", began, None)
@@ -121,6 +128,15 @@ class Outline:
             self._send_span("backward", began, ended)
         if self._began is not None and self._is_outlined:
             self._report_present_pass(self._began + offset, waiting_since)
+
+    def _without_earlier(self, passes: list[_Pass]) -> list[_Pass]:
+        """Count the passes before the last that synchronised, if none of them broke off."""
+        whole = len(self._buckets)
+        last = max((n for n, (_, _, sent, *_) in enumerate(passes) if sent), default=0)
+        if not last or any(0 < sent < whole for _, _, sent, *_ in passes):
+            return passes
+        self._recorder.send.soon(Unlisted(last, self._buckets[0].member.group, passes[last][3]))
+        return passes[last:]
 
     def _report_present_pass(self, began: float, waiting_since: float | None) -> None:
         recorder = self._recorder
@@ -198,9 +214,12 @@ class Outline:
 
     def _keep_reporting(self) -> None:
         report = self._recorder.guarded(self._report_now)
-        while True:
-            time.sleep(_REPORT_SECONDS)
-            report()
+        seen = 0
+        for look in itertools.count():
+            time.sleep(_LOOK_SECONDS)
+            if len(self._passes) <= seen or look % _LOOKS_A_REPORT == 0:
+                report()
+            seen = len(self._passes)
 
     def _report_now(self) -> None:
         with self._lock:

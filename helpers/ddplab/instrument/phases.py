@@ -115,7 +115,7 @@ class PhaseWatcher(Watcher):
         def hooked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return call(module, *args, **kwargs)
-            if isinstance(module, DistributedDataParallel):
+            if DistributedDataParallel in type(module).__mro__:  # isinstance is slow for an ABC
                 before_ddp(module, args, kwargs)
             if self._phase or (outline and outline.is_on and not listening) or not before(module):
                 return call(module, *args, **kwargs)

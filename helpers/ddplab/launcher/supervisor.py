@@ -77,6 +77,7 @@ class Supervisor:
         self._sites = Sites(spec.sources, spec.cwd)
         self._decoders = [Decoder() for _ in range(spec.world_size)]
         self._pipes = RankPipes()
+        self._may_be_lost = False
         self.interrupted = threading.Event()
 
     def run(self, ranks: Ranks) -> Analysis:
@@ -161,7 +162,7 @@ class Supervisor:
                 return self._give_up(self._interrupted_after)
             if self._is_paused():
                 since, lost_since = since + now - before, None
-            elif cause := self.analyzer.diagnosis():
+            elif cause := self._diagnosis():
                 lost_since = lost_since or now
                 if now - lost_since >= self._patience(cause):
                     return
@@ -171,6 +172,12 @@ class Supervisor:
                 lost_since = None
             if self._status:
                 self._status.update(self.analyzer.history, self.outputs)
+
+    def _diagnosis(self) -> Diagnosis | None:
+        """None at once, if there was none and no event has come since."""
+        cause = self.analyzer.diagnosis() if self._may_be_lost else None
+        self._may_be_lost = cause is not None
+        return cause
 
     def _patience(self, cause: Diagnosis) -> float:
         """How many seconds a lost run may go on for, so that its report is whole."""
@@ -197,6 +204,7 @@ class Supervisor:
                 return False
             for event in self._decoders[rank].feed(chunk) if chunk else [Died()]:
                 self.analyzer.add(rank, event)
+                self._may_be_lost = True
             if time.monotonic() > until:
                 break
         return all(known.ending for known in self.analyzer.history.ranks)

@@ -33,6 +33,8 @@ class Sender:
     A subclass says where they go. A forked child, such as a loader worker, sends nothing.
     """
 
+    is_stored = False  # whether somebody may draw the calls later
+
     def __init__(self) -> None:
         self._open = True
         self._lock = threading.RLock()

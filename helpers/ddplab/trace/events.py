@@ -100,6 +100,18 @@ class Outlined:
 
 
 @dataclass(frozen=True)
+class Unlisted:
+    """So many backward passes in outline have ended well, and their buckets won't be reported.
+
+    The last of those buckets was at `position` in its group.
+    """
+
+    passes: int
+    group: Group
+    position: int
+
+
+@dataclass(frozen=True)
 class Started:
     """The rank is up, and about to join the group and run the function."""
 
@@ -203,4 +215,5 @@ class Unwatched:
 
 COMMUNICATION = "communication"  # the part without which no hang can be diagnosed
 
-Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest | Unwatched | Outlined
+_InOutline = Outlined | Unlisted
+Event = Started | Call | Waiting | Resumed | Ending | Stopped | GpuRequest | Unwatched | _InOutline

@@ -32,6 +32,8 @@ _FEWEST_OF_A_KIND, _MOST_OF_A_KIND, _BYTES_OF_A_KIND = 6, 256, 256 << 10
 class RecordSender(Sender):
     """A `Sender` to an empty file. If writing fails, it says so once and the program goes on."""
 
+    is_stored = True
+
     def __init__(self, fd: int, header: Header) -> None:
         super().__init__()
         self.batches = 0

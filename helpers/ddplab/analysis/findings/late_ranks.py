@@ -57,6 +57,11 @@ def _waits_by_group(history: RunHistory) -> Iterator[dict[Rank, _Waits]]:
                 key = (call.group.generation, call.group.name)
                 groups.setdefault(key, {}).setdefault(rank, {})[call.position] = call
     for _, by_rank in sorted(groups.items()):
+        # A rank leaves calls unlisted only while its backward passes, waits included, are short.
+        for call in [call for own in by_rank.values() for call in own.values()]:
+            for rank in history.pairing.past(call) & by_rank.keys():
+                end = call.end or 0.0
+                by_rank[rank].setdefault(call.position, call.finished(end, end))
         common = sorted(set.intersection(*map(set, by_rank.values())))
         lowest = by_rank[min(by_rank)]
         # DDP waits once for all its buckets.
