@@ -65,10 +65,12 @@ def job(way: str, batch: int) -> Iterator[Callable[[int], float]]:
                         process.resume()
                     for go in (first, second):
                         print(steps, file=go, flush=True)
-                    milliseconds = float(times.readline())
+                    if not (line := times.readline()):
+                        started.resume()  # so that it can say why
+                        raise RuntimeError(f"The job under {way} has ended, with {started.wait()}.")
                     for process in processes:
                         process.suspend()
-                    return milliseconds
+                    return float(line)
 
                 turn(FIRST_STEPS)  # to warm up
                 yield turn
