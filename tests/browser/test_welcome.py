@@ -25,7 +25,7 @@ def test_welcome_starts_the_course_and_later_continues_it(lab):
     expect(page.locator(".ddplab-done")).to_have_count(len(LESSONS))
     page.get_by_role("link", name="Start", exact=True).click()
     expect(page.get_by_role("heading", name="1. Process groups")).to_be_in_viewport()
-    assert was_opened(course)
+    wait_until(lambda: was_opened(course))  # JupyterLab shows a notebook before its checkpoint
     lab.close_notebooks()
 
     second = course / LESSONS[1]
@@ -35,6 +35,8 @@ def test_welcome_starts_the_course_and_later_continues_it(lab):
     assert re.findall(rb"Added (.*)", done.stdout) == [f"{LESSONS[2]}/questions.toml".encode()]
 
     page = lab.open(course / "Welcome.ipynb").page
+    expect(page.get_by_role("link", name="Continue")).to_be_visible()
+    expect(page.locator(".ddplab-done").nth(1)).to_be_visible()
     widths = [bar.bounding_box()["width"] for bar in page.locator(".ddplab-done").all()]
     assert [width > 0 for width in widths] == [name == second.name for name in LESSONS]
     page.get_by_role("link", name="Continue").click()
