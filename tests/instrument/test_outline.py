@@ -81,7 +81,7 @@ def varied(seed):
         hook.remove()
 
     interruptions = [
-        lambda: dist.all_reduce(torch.ones(3)),
+        lambda: [dist.all_reduce(torch.ones(3)) for _ in range(2)],
         lambda: dist.barrier(),
         lambda: all_reduce(torch.ones(5), "sum", dist.group.WORLD).tolist(),
         lambda: job.loss().backward(),

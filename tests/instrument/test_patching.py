@@ -82,6 +82,22 @@ def test_a_patch_for_a_block_is_undone_however_the_block_ends():
     assert ddplab.launch(run, world_size=1).results == [(True, True)]
 
 
+def test_whatever_is_patched_for_a_block_gets_back_the_very_object():
+    def run():
+        changed = []
+        for target in SIGNATURES.keys() - targets.gpus.SIGNATURES.keys():
+            if not target.startswith("torch:ops."):
+                owner, name = patching._place(target)
+                before = inspect.getattr_static(owner, name)
+                for _ in range(2):
+                    with patching.patched(target, lambda _: print):
+                        pass
+                changed += [target] * (inspect.getattr_static(owner, name) is not before)
+        return changed
+
+    assert ddplab.launch(run, world_size=1).results == [[]]
+
+
 def test_every_patch_fails_on_a_changed_name(pretend):
     for target in SIGNATURES:
         pretend(target, None)

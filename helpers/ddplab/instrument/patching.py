@@ -35,22 +35,28 @@ def find(target: str) -> Any:
 
 def patch(target: str, wrap: Callable[[Any], Any]) -> None:
     """Put `wrap(original)` in the target's place. A second patch wraps the first."""
-    module, _, path = target.partition(":")
-    owner, _, name = path.rpartition(".")
     replacement = wrap(_checked(target))
-    setattr(find(f"{module}:{owner}"), name, replacement)
+    setattr(*_place(target), replacement)
     applied[target] = replacement
 
 
 @contextmanager
 def patched(target: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Like `patch`, until the block ends."""
-    original = find(target)
+    # Read from its class in the usual way, a compiled or static method loses what binds it.
+    original = inspect.getattr_static(*_place(target))
     patch(target, wrap)
     try:
         yield
     finally:
         patch(target, lambda _: original)
+        applied[target] = find(target)
+
+
+def _place(target: str) -> tuple[Any, str]:
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    return find(f"{module}:{owner}"), name
 
 
 def patch_operator(
