@@ -26,7 +26,7 @@ help:
 	@echo "make test-all      run every test"
 	@echo "make mutants       test the checks with faulty solutions (LESSON=name for one)"
 	@echo "make lint          run ruff and mypy"
-	@echo "make bench         time launching, recording, explaining and grading"
+	@echo "make bench         time launching, the emulated link, recording, explaining and grading"
 	@echo "make refresh       rerun the masters and regenerate notebooks/ (LESSON=name for one)"
 
 lab: .venv/course.stamp
@@ -58,7 +58,7 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(PIP) --quiet --editable ".[bench]"
-	@missed=0; for name in launch recording explain grading; do \
+	@missed=0; for name in launch link recording explain grading; do \
 	  $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 refresh: .venv/dev.stamp

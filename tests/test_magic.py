@@ -67,6 +67,12 @@ def test_a_cell_may_join_the_group_itself_and_keep_its_run(kernel):
     assert kernel.run("print(*kept.output, kept.trace[3][-1].op)").text == "0 1 0 1 barrier\n"
 
 
+def test_a_cell_may_run_on_an_emulated_link(kernel):
+    reply = kernel.run("%%ranks 2 --link 0.01,1e9 --as kept\ndist.barrier()")
+    assert "emulated link of 10 ms" in reply.text
+    assert kernel.run("c = kept.trace[0][-1]; print(c.end - c.start >= 0.02)").text == "True\n"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -77,6 +83,7 @@ def test_a_cell_may_join_the_group_itself_and_keep_its_run(kernel):
         ("2 --fast", "Usage: %%ranks N"),
         ("2 --as 1x", "variable's name"),
         ("2 '", "quotation"),
+        ("2 --link slow", "LATENCY,BANDWIDTH"),
     ],
 )
 def test_a_bad_first_line_gets_a_plain_message(kernel, options, words):

@@ -9,8 +9,9 @@ from ddplab.display import shell, watched_shell
 from ddplab.launcher import forked
 from ddplab.launcher.api import launch
 from ddplab.launcher.run import LaunchError, Run, expect_failure
+from ddplab.link import Link
 
-__all__ = ["LaunchError", "Run", "doctor", "expect_failure", "launch", "progress"]
+__all__ = ["LaunchError", "Link", "Run", "doctor", "expect_failure", "launch", "progress"]
 
 if shell():
     magic.register(shell())

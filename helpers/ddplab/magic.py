@@ -15,10 +15,11 @@ from ddplab.launcher.api import launch
 from ddplab.launcher.global_names import code_blocks, global_names
 from ddplab.launcher.run import LaunchError
 from ddplab.launcher.serialization import SerializationError
+from ddplab.link import from_options
 
 _USAGE = (
     "%%ranks N [--nodes N] [--simulated-gpus N] [--backend nccl] [--timeout SECONDS] "
-    "[--no-init] [--as NAME]"
+    "[--link LATENCY,BANDWIDTH] [--between-nodes LATENCY,BANDWIDTH] [--no-init] [--as NAME]"
 )
 
 
@@ -49,6 +50,7 @@ def ranks(line: str, cell: str) -> None:
     """Run this cell as a script on N ranks, each with a copy of the notebook's globals it uses.
 
     %%ranks N [--nodes N] [--simulated-gpus N] [--backend nccl] [--timeout SECONDS]
+              [--link LATENCY,BANDWIDTH] [--between-nodes LATENCY,BANDWIDTH]
 
     The default process group is ready, unless the cell calls init_process_group or you pass
     --no-init. Nothing that the cell assigns comes back; `--as run` keeps the Run as `run`.
@@ -84,6 +86,8 @@ def _options(line: str) -> dict[str, Any]:
     parser.add_argument("--simulated-gpus", type=int)
     parser.add_argument("--backend")
     parser.add_argument("--timeout", type=float)
+    parser.add_argument("--link", default=None)
+    parser.add_argument("--between-nodes", default=None)
     parser.add_argument("--no-init", dest="init", action="store_false", default=True)
     parser.add_argument("--as", dest="keep", default=None)
     try:
@@ -92,6 +96,10 @@ def _options(line: str) -> dict[str, Any]:
         parser.error(str(error).lower())
     if options.keep is not None and not options.keep.isidentifier():
         parser.error(f"--as needs a variable's name, not {options.keep!r}")
+    try:
+        options.link = from_options(options.link, vars(options).pop("between_nodes"))
+    except ValueError as error:
+        raise RanksError(str(error)) from None
     return vars(options)
 
 

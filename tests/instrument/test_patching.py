@@ -66,7 +66,8 @@ def test_a_launch_applies_exactly_the_listed_patches():
     expected = sorted(
         SIGNATURES.keys() - only_for_checks - targets.communication.FOR_OUTLINE.keys()
     )
-    (in_function,) = ddplab.launch(applied, world_size=1, simulated_gpus=1).results
+    link = ddplab.Link(0, 1e9)
+    (in_function,) = ddplab.launch(applied, world_size=1, simulated_gpus=1, link=link).results
     (in_script,) = dry_run(applied, world_size=1).results
     assert sorted({*in_function, *in_script}) == expected
 

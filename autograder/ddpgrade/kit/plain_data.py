@@ -27,6 +27,7 @@ from ddpgrade.kit.verdict import Wrong
 _RECORD_MODULES = (
     *("ddpgrade.exercises.", "ddpgrade.kit.", MODULE_PREFIX),
     *("ddplab.trace.", "ddplab.analysis.", "ddplab.launcher.run", "ddplab.torchrun_function"),
+    "ddplab.link",
 )
 _COLLECTIONS: dict[str, type] = {
     kind.__name__: kind for kind in (torch.Size, list, tuple, set, frozenset)

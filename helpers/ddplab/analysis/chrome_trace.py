@@ -19,12 +19,12 @@ def save_chrome_trace(
     trace: Sequence[Sequence[Call]],
     spans: Sequence[Sequence[Span]],
     diagnosis: Diagnosis | None = None,
-    simulated: bool = False,
+    made_up: Sequence[str] = (),
 ) -> None:
     """Write a process for each rank. Only a .json file is replaced, so never a script."""
     if Path(path).suffix.lower() != ".json":
         raise ValueError(f"A trace needs a .json file, not {os.fspath(path)!r}.")
-    events = list(trace_events(trace, spans, diagnosis, simulated))
+    events = list(trace_events(trace, spans, diagnosis, made_up))
     document = {"displayTimeUnit": "ms", "traceEvents": events}
     Path(path).write_text(json.dumps(document, separators=(",", ":")), encoding="utf-8")
 
@@ -33,9 +33,9 @@ def trace_events(
     trace: Sequence[Sequence[Call]],
     spans: Sequence[Sequence[Span]],
     diagnosis: Diagnosis | None = None,
-    simulated: bool = False,
+    made_up: Sequence[str] = (),
 ) -> Iterator[TraceEvent]:
-    """Times are whole microseconds from the first event."""
+    """Times are whole microseconds from the first event. `made_up` follows each rank's name."""
     bars: list[Call | Span] = [*chain(*trace), *chain(*spans)]
     zero = min((bar.start for bar in bars), default=0.0)
     last = max((bar.end or bar.start for bar in bars), default=0.0)
@@ -57,7 +57,9 @@ def trace_events(
             end = last if stuck else call.end or call.start
             about = _about(call) | ({"diagnosis": diagnosis.cause} if diagnosis and stuck else {})
             tracks["communication"].append(piece(name, "communication", call.start, end, **about))
-        yield from _process(rank, f"rank {rank}" + " (simulated GPUs)" * simulated, tracks)
+        yield from _process(
+            rank, f"rank {rank}" + "".join(f" ({what})" for what in made_up), tracks
+        )
 
 
 def _about(call: Call) -> dict[str, Any]:

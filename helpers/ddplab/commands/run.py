@@ -14,6 +14,9 @@ from ddplab.commands.report import Allow, JsonFile, ReportOptions, Strict, repor
 from ddplab.launcher.run import Run
 from ddplab.launcher.script import Script, plan
 from ddplab.launcher.script_run import ScriptRun, run_script
+from ddplab.link import from_options
+
+_LINK = "LATENCY,BANDWIDTH"
 
 
 class RunCommand(TyperCommand):
@@ -51,6 +54,13 @@ def run(
         int | None,
         typer.Option(metavar="N", help="Run a CUDA script on the CPU, with N made-up GPUs a node."),
     ] = None,
+    link: Annotated[
+        str | None,
+        typer.Option(metavar=_LINK, help="Emulate a link: seconds, and bytes a second."),
+    ] = None,
+    between_nodes: Annotated[
+        str | None, typer.Option(metavar=_LINK, help="Emulate another link between the nodes.")
+    ] = None,
     timeout: Annotated[float | None, typer.Option(help="Stop after this many seconds.")] = None,
     stacks: Annotated[
         bool, typer.Option("--stacks", help="After a failure, show each rank's whole stack.")
@@ -87,6 +97,7 @@ def run(
                 debug_rank=debug_rank,
                 debug_port=debug_port,
                 simulated_gpus=simulated_gpus,
+                link=from_options(link, between_nodes),
                 variables=torchrun.variables,
             )
         )
@@ -113,6 +124,8 @@ def run(
 
 def _notes(done: ScriptRun, own_ranks: bool, stacks: bool) -> list[str]:
     diagnosis, notes = done.analysis.diagnosis, []
+    if done.run.link:
+        notes.append(f"Its times are those of {done.run.link}.")
     if not done.group_formed and (diagnosis is None or diagnosis.kind == "died"):
         notes.append(
             "No process group was formed, so nothing distributed was tested. The script's output "

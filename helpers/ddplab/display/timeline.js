@@ -28,13 +28,14 @@ customElements.get("ddplab-timeline") ?? customElements.define("ddplab-timeline"
     if (this.shadowRoot) return;
     const make = (parent, name, text = "", tag = "div") =>
       parent.appendChild(Object.assign(document.createElement(tag), { className: name, textContent: text }));
-    const { lanes, labels, last, view } = JSON.parse(this.dataset.run);
+    const { lanes, labels, last, view, note } = JSON.parse(this.dataset.run);
     const faulty = lanes.some((lane) => lane.fault);
     const whole = last * (faulty ? 1.3 : 1.01);
     let [from, to] = [view[0] ?? 0, view[1] ?? whole];
 
     const root = this.attachShadow({ mode: "open" });
     make(root, "", this.constructor.style, "style");
+    if (note) make(root, "", note);
     const chart = make(root, faulty ? "chart faulty" : "chart");
     const tracks = lanes.map((lane, rank) => {
       make(chart, "name", `rank ${rank}`);

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ddplab.analysis.diagnosis import Diagnosis, name_call
+from ddplab.link import Link
 from ddplab.trace.events import Call
 from ddplab.trace.observations import Span
 
@@ -22,6 +23,8 @@ class RecordedRun(Protocol):
     def spans(self) -> list[list[Span]]: ...
     @property
     def diagnosis(self) -> Diagnosis | None: ...
+    @property
+    def link(self) -> Link | None: ...
 
 
 def time_range(run: RecordedRun) -> tuple[float, float]:
@@ -76,7 +79,8 @@ def _data(run: RecordedRun) -> dict[str, Any]:
         bars = [bar(span, span.phase, span.phase) for span in spans]
         bars += [bar(c, "stuck" if c is held else "communication", *_about(c)) for c in calls]
         lanes.append({"bars": bars, "fault": fault})
-    return {"lanes": lanes, "labels": list(labels), "last": last}
+    note = run.link and f"On {run.link}"
+    return {"lanes": lanes, "labels": list(labels), "last": last, "note": note}
 
 
 def _about(call: Call) -> list[str]:

@@ -43,7 +43,7 @@ OPERATORS = {
 def describe(name: str, arguments: dict[str, Any], group: Group) -> dict[str, Any]:
     """The fields of a `Call` that follow from the operator's arguments."""
     operator = OPERATORS[name]
-    payload = _tensors(arguments[operator.payload]) if operator.payload else []
+    own = payload(name, arguments)
     common = _tensors(arguments[operator.common]) if operator.common else []
     if arguments.get("input_split_sizes") or arguments.get("output_split_sizes"):
         common = []  # uneven by design
@@ -53,14 +53,30 @@ def describe(name: str, arguments: dict[str, Any], group: Group) -> dict[str, An
     reduction = arguments.get("reduce_op")
     return {
         "op": operator.op,
-        "shapes": _shapes(payload),
+        "shapes": _shapes(own),
         "common_shapes": _shapes(common),
-        "dtype": str(payload[0].dtype).removeprefix("torch.") if payload else None,
-        "bytes": sum(tensor.numel() * tensor.element_size() for tensor in payload),
+        "dtype": str(own[0].dtype).removeprefix("torch.") if own else None,
+        "bytes": sum(tensor.numel() * tensor.element_size() for tensor in own),
         "peer": peer,
         "tag": arguments.get("tag", 0),
         "reduction": None if reduction is None else torch_private.reduction_name(reduction),
     }
+
+
+def payload(name: str, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """This rank's tensors."""
+    argument = OPERATORS[name].payload
+    return _tensors(arguments[argument]) if argument else []
+
+
+def all_to_all_pieces(name: str, arguments: dict[str, Any], members: int) -> list[int]:
+    """The bytes that an all-to-all has for each member. Any other call has no pieces."""
+    if name == "alltoall_":
+        return [tensor.nbytes for tensor in arguments["input_tensors"]]
+    if name == "alltoall_base_":
+        rows = arguments["input_split_sizes"] or [1] * members
+        return [arguments["input"].nbytes * own // max(sum(rows), 1) for own in rows]
+    return []
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ddplab.instrument import operators, stack, torch_private
 from ddplab.instrument.gradient_sync import REPEATED_FIELDS, GradientSync, Membership
 from ddplab.instrument.hooks import Listeners, Watcher, hidden
+from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
 from ddplab.instrument.torch_private import BACKWARD_CODE, BELOW_KERNEL, backward_pass, unbox_group
 from ddplab.trace.codec import Sender
@@ -51,13 +52,20 @@ class Recorder(Watcher):
     part = COMMUNICATION
 
     def __init__(
-        self, rank: Rank, send: Sender, sites: Sites, began: float, listeners: Listeners
+        self,
+        rank: Rank,
+        send: Sender,
+        sites: Sites,
+        began: float,
+        listeners: Listeners,
+        link: EmulatedLink | None = None,
     ) -> None:
         super().__init__(send)
         self.default_group: Group | None = None
         self.clock_offset = time.time() - began - time.perf_counter()
         self._rank = rank
         self._listeners = listeners
+        self._link = link
         self._send_waiting = send.shorthand(Waiting((), 0), "indices", "time")
         self._send_resumed = send.shorthand(Resumed(0), "time", "complete")
         self._repeatable: dict[tuple[Any, ...], _Reported] = {}
@@ -92,6 +100,8 @@ class Recorder(Watcher):
         before, after = self.guarded(self._before_call), self.guarded(self._after_call)
         known_bucket, resume = self.guarded(self._report_known_bucket), self.guarded(self._resume)
         may_be_bucket, blocks = name == "allreduce_", name == "monitored_barrier_"
+        if self._link:
+            redispatch = self._link.carrying(name, redispatch, parameters)
 
         @hidden
         def kernel(keys: Any, *args: Any) -> Any:

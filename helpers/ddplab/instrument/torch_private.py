@@ -10,7 +10,11 @@ import torch.distributed as dist
 
 from ddplab.instrument import gloo_race
 from ddplab.instrument.patching import applied, find, patch, patch_operator
-from ddplab.instrument.targets.communication import FUNCTIONAL_ALL_REDUCES, NEW_PROCESS_GROUP
+from ddplab.instrument.targets.communication import (
+    FUNCTIONAL_ALL_REDUCES,
+    FUNCTIONAL_WAIT,
+    NEW_PROCESS_GROUP,
+)
 from ddplab.instrument.targets.training import DDP
 from ddplab.trace import events
 
@@ -35,6 +39,12 @@ after_backward: Callable[[Callable[[], None]], None] = find(
 )
 unbox_group: Callable[[Any], dist.ProcessGroup] = find("torch.distributed:ProcessGroup.unbox")
 unbox_work: Callable[[Any], dist.Work] = find("torch.distributed:Work.unbox")
+# A handle that is complete when the future is.
+work_from_future: Callable[[Any], dist.Work] = find(
+    "torch:_C._distributed_c10d._create_work_from_future"
+)
+# The place in its group of the rank whose message a recv has received.
+source_rank: Callable[[dist.Work], int] = find("torch.distributed:Work._source_rank")
 # Counts a tensor's changes in place.
 version: Callable[[torch.Tensor], int] = find("torch:Tensor._version.__get__")
 # The index in an argument of `torch.cuda.set_device`, or the error that it raises.
@@ -106,6 +116,21 @@ def before_functional_all_reduce(function: Callable[[], Any]) -> None:
     library = _libraries["functional"] = torch.library.Library("_c10d_functional", "IMPL")
     for name in FUNCTIONAL_ALL_REDUCES:
         patch_operator(name, library, make_kernel)
+
+
+def after_functional_wait(function: Callable[[], Any]) -> None:
+    """Call `function` whenever DTensor or compiled code has waited for a collective."""
+
+    def make_kernel(redispatch: Any, parameters: list[str]) -> Callable[..., Any]:
+        def kernel(keys: Any, tensor: torch.Tensor) -> Any:
+            result = redispatch(keys & BELOW_KERNEL, tensor)
+            function()
+            return result
+
+        return outside_dynamo(kernel)
+
+    library = _libraries[FUNCTIONAL_WAIT] = torch.library.Library("_c10d_functional", "IMPL")
+    patch_operator(FUNCTIONAL_WAIT, library, make_kernel)
 
 
 def collective_counter(group: dist.ProcessGroup | None) -> Callable[[], int]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ddplab.instrument import program_watchers
 from ddplab.instrument.hooks import Listeners, Watcher, report_failure
+from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.models import ModelWatcher
 from ddplab.instrument.not_finite import NotFiniteWatcher
 from ddplab.instrument.optimizer_use import OptimizerWatcher
@@ -30,15 +31,16 @@ def watching(
     began: float,
     in_outline: bool = True,
     findings: bool = True,
+    link: EmulatedLink | None = None,
 ) -> Iterator[None]:
     """Report what this process does as `rank`. Enter it once, before the first group is made.
 
     Times are counted from `began`, a value of `time.time()`. With `in_outline`, the buckets of
     short and steady steps are counted rather than timed. Without `findings`, only calls and
-    phases are reported.
+    phases are reported. Every call goes over the `link`, if there is one, and so none is outlined.
     """
     listeners = Listeners()
-    recorder = Recorder(rank, send, sites, began, listeners)
+    recorder = Recorder(rank, send, sites, began, listeners, link)
     watchers: list[Watcher] = []
 
     def start(kind: type[_Kind], *more: Any) -> _Kind | None:
@@ -50,7 +52,7 @@ def watching(
             return None
         return watcher
 
-    phases = start(PhaseWatcher, Outline(recorder) if in_outline else None)
+    phases = start(PhaseWatcher, Outline(recorder) if in_outline and not link else None)
     if phases and findings:
         for kind in (ReplicaWatcher, NotFiniteWatcher, RandomStateWatcher):
             start(kind)

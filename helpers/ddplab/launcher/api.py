@@ -9,6 +9,7 @@ from ddplab.launcher.execution import execute
 from ddplab.launcher.output import Output
 from ddplab.launcher.run import LaunchError, Run
 from ddplab.launcher.spec import LaunchSpec
+from ddplab.link import Link
 
 
 @brief_interrupts()
@@ -21,6 +22,7 @@ def launch(
     backend: Literal["gloo", "nccl"] | None = None,
     timeout: float | None = 60,
     simulated_gpus: int | None = None,
+    link: Link | None = None,
     start_method: Literal["fork", "spawn"] | None = None,
     quiet: bool = False,
     diagnose: bool = True,
@@ -41,6 +43,7 @@ def launch(
         backend: gloo on the CPU, with real GPUs hidden, unless "nccl" asks for one GPU a rank.
         timeout: seconds that the ranks may run; None for no limit.
         simulated_gpus: give each node this many made-up GPUs, to practise placement.
+        link: make every call take as long as it would on this emulated link.
         start_method: "spawn" makes each rank a fresh interpreter, which takes seconds. On Linux
             the default is to fork them from a process that has PyTorch loaded.
         quiet: show neither output nor findings; they are still in `run.output` and `run.findings`.
@@ -50,6 +53,7 @@ def launch(
     """
     arguments.check_call(fn, args)
     arguments.check_cluster(world_size, nodes, backend, simulated_gpus)
+    arguments.check_link(link, nodes, backend)
     arguments.check_options(init, timeout)
     method = arguments.choose_start_method(start_method, backend)
     debug = debugging.request(debug_rank, debug_port, world_size)
@@ -65,6 +69,7 @@ def launch(
         init=init,
         backend=backend or "gloo",
         simulated_gpus=simulated_gpus,
+        link=link,
         timeout=timeout,
         diagnose=diagnose,
         findings=findings and diagnose,
@@ -72,6 +77,8 @@ def launch(
     )
     if debug:
         show_note(debug.invitation())
+    if link and not quiet:
+        show_note(f"The ranks communicate over {link}.")
     outputs = [Output() for _ in range(world_size)]
     try:
         run = execute(spec, packed.definitions, method, outputs, None if quiet else show_output)

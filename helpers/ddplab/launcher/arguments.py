@@ -6,6 +6,8 @@ import numbers
 import sys
 from typing import Any
 
+from ddplab.link import Link
+
 MAX_WORLD_SIZE = 16
 
 
@@ -43,6 +45,19 @@ def check_cluster(world_size: Any, nodes: Any, backend: Any, simulated_gpus: Any
         _check_count("simulated_gpus", simulated_gpus)
         if backend == "nccl":
             raise ValueError('Simulated GPUs compute on the CPU, so they can\'t use "nccl".')
+
+
+def check_link(link: Any, nodes: int, backend: str | None = None) -> None:
+    if link is None:
+        return
+    if not isinstance(link, Link):
+        raise TypeError(f"link must be a ddplab.Link(latency, bandwidth), not {link!r}.")
+    if backend == "nccl":
+        raise ValueError('An emulated link carries tensors on the CPU, so it can\'t use "nccl".')
+    if link.between_nodes and nodes == 1:
+        raise ValueError("A link between nodes needs two nodes or more, and there is one.")
+    if sys.platform == "win32":
+        raise ValueError("An emulated link needs Linux or macOS. On Windows, use WSL.")
 
 
 def _check_count(name: str, value: Any) -> None:

@@ -85,6 +85,7 @@ def make_run(supervisor: Supervisor, analysis: Analysis, results: list[Any]) -> 
         nodes=supervisor.spec.nodes,
         simulated_gpus=supervisor.spec.simulated_gpus,
         diagnosis=analysis.diagnosis,
+        link=supervisor.spec.link,
     )
 
 

@@ -8,6 +8,7 @@ from multiprocessing.reduction import recv_handle
 from typing import Any
 
 from ddplab.instrument import simulated_gpus
+from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.patching import find, patch
 from ddplab.instrument.targets.communication import NEW_PROCESS_GROUP
 from ddplab.instrument.targets.launching import CREATE_STORE
@@ -98,8 +99,10 @@ class Member:
         pdb_prompt.name_this_process(f"rank {seat.rank}")
         self._send.connect(events)
         self._store = rendezvous.LoopbackStore(folder, serve=seat.is_first)
+        spec = self.spec
+        link = spec.network and EmulatedLink(spec.network, folder.bookings, seat.rank)
         self._watching.enter_context(
-            watching(seat.rank, self._send, self.sites, self.spec.began, self.spec.in_outline)
+            watching(seat.rank, self._send, self.sites, spec.began, spec.in_outline, link=link)
         )
         self._send(Started(self._pid))
         if None not in (port, seat.port) and port != seat.port:

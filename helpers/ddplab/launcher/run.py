@@ -12,6 +12,7 @@ from ddplab.analysis.diagnosis import Diagnosis, Kind
 from ddplab.analysis.findings.finding import Finding
 from ddplab.display import show_diagnosis, show_error, show_results
 from ddplab.display.views import problem_html
+from ddplab.link import Link
 from ddplab.trace.events import Call, GpuRequest, Rank
 from ddplab.trace.observations import Span
 
@@ -34,6 +35,7 @@ class Run:
     nodes: int
     simulated_gpus: int | None
     diagnosis: Diagnosis | None  # only in the `run` of a `LaunchError`
+    link: Link | None = None
 
     @property
     def world_size(self) -> int:
@@ -50,7 +52,10 @@ class Run:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the phases and calls to a .json file in Chrome's format, which Perfetto opens."""
-        save_chrome_trace(path, self.trace, self.spans, self.diagnosis, bool(self.simulated_gpus))
+        made_up = ["simulated GPUs"] * bool(self.simulated_gpus) + ["emulated link"] * bool(
+            self.link
+        )
+        save_chrome_trace(path, self.trace, self.spans, self.diagnosis, made_up)
 
     def __repr__(self) -> str:
         return f"Run(results={reprlib.repr(self.results)})"

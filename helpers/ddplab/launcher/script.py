@@ -11,6 +11,7 @@ from pathlib import Path
 from ddplab.launcher import arguments, debugging, placement, script_source, serialization
 from ddplab.launcher.script_main import run_as_main
 from ddplab.launcher.spec import LaunchSpec
+from ddplab.link import Link
 
 _DEFAULT_WORLD_SIZE = 2
 # What a script that starts its own ranks takes from a rank's environment.
@@ -31,6 +32,7 @@ class Script:
     debug_rank: int | None = None
     debug_port: int = 5678
     simulated_gpus: int | None = None
+    link: Link | None = None
     variables: Mapping[str, str] = field(default_factory=dict)  # set by torchrun's options
 
 
@@ -45,7 +47,8 @@ def plan(script: Script) -> tuple[LaunchSpec, list[str]]:
     if world_size is None:
         world_size = (script.simulated_gpus or 0) * max(script.nodes, 1) or _DEFAULT_WORLD_SIZE
     arguments.check_options(False, script.timeout)
-    notes = []
+    arguments.check_link(script.link, script.nodes)
+    notes = [f"the ranks communicate over {script.link}."] if script.link else []
     if script.simulated_gpus:
         notes.append(
             f"the GPUs are simulated, {script.simulated_gpus} a node. Everything runs on the CPU, "
@@ -71,6 +74,7 @@ def plan(script: Script) -> tuple[LaunchSpec, list[str]]:
         own_ranks=own_ranks,
         has_breakpoint=source.has_breakpoint,
         simulated_gpus=script.simulated_gpus,
+        link=script.link,
         path=path,
         argv=[script.name, *script.args],
     )

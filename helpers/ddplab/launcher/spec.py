@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddplab.launcher.debugging import Debugging, lift_group_timeouts
+from ddplab.link import Link
+from ddplab.link.network import Network
 from ddplab.trace.events import Rank
 from ddplab.trace.sites import Source
 
@@ -26,6 +28,7 @@ class LaunchSpec:
     sources: dict[str, Source] = field(default_factory=dict)
     backend: str = "gloo"
     simulated_gpus: int | None = None
+    link: Link | None = None
     diagnose: bool = True
     findings: bool = True
     debug: Debugging | None = None
@@ -41,6 +44,10 @@ class LaunchSpec:
     @property
     def world_size(self) -> int:
         return len(self.environments)
+
+    @property
+    def network(self) -> Network | None:
+        return Network(self.link, self.world_size // self.nodes) if self.link else None
 
     def prepare_debugging(self, rank: Rank) -> None:
         """In a rank: see to it that it can be stopped, and can wait for one that is."""
@@ -76,6 +83,11 @@ class LaunchFolder:
     def roster(self) -> Path:
         """The socket on which the processes that a script starts become its ranks."""
         return self.path / "roster"
+
+    @property
+    def bookings(self) -> Path:
+        """The ranks keep the queues of their emulated links here."""
+        return self.path / "bookings"
 
     def stack(self, rank: Rank) -> Path:
         """A rank's stack is dumped here when it crashes, or on request."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from ddplab.instrument import simulated_gpus
 from ddplab.instrument.endings import ending_of
+from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.watching import watching
 from ddplab.launcher import (
     children,
@@ -69,7 +70,8 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
             rendezvous.prepare(folder, rank, spec.is_script)
             if spec.is_script:
                 children.refuse_own_ranks()
-            with watching(rank, send, sites, spec.began, spec.in_outline, spec.findings):
+            link = spec.network and EmulatedLink(spec.network, folder.bookings, rank)
+            with watching(rank, send, sites, spec.began, spec.in_outline, spec.findings, link):
                 send(Started(pid))
                 spec.prepare_debugging(rank)
                 if spec.simulated_gpus:

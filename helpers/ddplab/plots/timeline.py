@@ -84,7 +84,7 @@ def draw_lanes(axes: Axes, run: RecordedRun) -> None:
 
     axes.set(xlim=(0, right), ylim=(len(run.trace) - 0.5, -0.5))
     axes.set_yticks(range(len(run.trace)), [f"rank {rank}" for rank in range(len(run.trace))])
-    axes.set_xlabel("milliseconds")
+    axes.set_xlabel(f"milliseconds, on {run.link}" if run.link else "milliseconds")
     axes.tick_params(colors=INK, left=False)
     axes.spines["left"].set_visible(False)
 

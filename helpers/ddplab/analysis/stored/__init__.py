@@ -38,6 +38,7 @@ class StoredRun:
     analysis: Analysis
     notes: list[str]
     history: RunHistory
+    link: None = None  # a real job's is never emulated
 
     @property
     def diagnosis(self) -> Diagnosis | None:

@@ -34,8 +34,13 @@ FOR_OUTLINE = {
     **{f"torch:ops.{name}.default": "input, reduce_op, ..." for name in FUNCTIONAL_ALL_REDUCES},
 }
 
+# Only on an emulated link.
+FUNCTIONAL_WAIT = "_c10d_functional.wait_tensor"
+FOR_LINK = {f"torch:ops.{FUNCTIONAL_WAIT}.default": "tensor"}
+
 SIGNATURES = {
     **FOR_OUTLINE,
+    **FOR_LINK,
     **{f"torch:ops.c10d.{name}.default": signature for name, signature in _OPERATORS.items()},
     "torch.distributed:Work.wait": "self, timeout",
     NEW_PROCESS_GROUP: (
