@@ -7,8 +7,16 @@ import torch
 import torch.distributed as dist
 
 from ddplab import LaunchError, launch
+from tests.lessons.timing_cells import fixtures_for
 
 pytestmark = pytest.mark.lessons
+timing_cells, cell = fixtures_for("01_process_groups")
+
+
+def test_the_race_ends_with_equal_losses(cell):
+    alone, together = cell.evaluate("[loss for _, loss in race.values()]")
+    assert together == pytest.approx(alone, rel=1e-3) and alone < 1.5
+    assert cell.lines[-1].endswith("times as fast as one.")
 
 
 def test_the_default_timeout_is_30_minutes() -> None:

@@ -13,13 +13,26 @@ from ddpgrade import CheckFailed, check
 from ddplab import launch
 from ddplab.plots.overlap import last_step
 from ddplab.plots.ring import ring_rounds
+from tests.lessons.timing_cells import fixtures_for
 from tests.masters.lessons import answers_module
 
 pytestmark = pytest.mark.lessons
 
 answers = answers_module("09_build_ddp")
+timing_cells, cell = fixtures_for("09_build_ddp")
 
 MIB = 2**20
+
+
+def test_no_wrapper_beats_its_worked_out_time(cell):
+    """A busy machine only adds time. The text's numbers are rounded."""
+    worked_out = {"narrow": [170, 114, 119], "distant": [231, 175, 102]}
+    for place, least in worked_out.items():
+        times = cell.evaluate(f"[max(run.results) for run in races[{place!r}].values()]")
+        assert all(taken > ms - 1 for taken, ms in zip(times, least, strict=True))
+    calls = "[len(last_step(run).trace[0]) - 1 for run in races['narrow'].values()]"
+    assert cell.evaluate(calls) == [32, 32, 4]
+    assert cell.pictures == 1
 
 
 def bucket_sizes(run, step):

@@ -5,10 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import matplotlib.pyplot as plt
 import pytest
@@ -16,7 +13,6 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nbgrader.utils import is_grade
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -28,50 +24,13 @@ from ddpgrade.kit import Trial, Wrong
 from ddplab import LaunchError, launch
 from ddplab.plots.performance import draw_forecast, draw_link, draw_steps
 from ddplab.trace.events import DDP_BUCKET_REBUILD
-from tests.kernels import kernel_in
-from tests.masters.lessons import answers_module, code_cells, master
+from tests.lessons.timing_cells import fixtures_for
+from tests.masters.lessons import answers_module
 
 pytestmark = pytest.mark.lessons
 
 answers = answers_module("10_performance")
-
-
-@dataclass
-class TimingCell:
-    """What one of the master's timing cells showed, and a way to read the lesson's variables."""
-
-    lines: list[str]
-    pictures: int
-    evaluate: Callable[[str], Any]
-
-
-@pytest.fixture(scope="module")
-def timing_cells(tmp_path_factory: pytest.TempPathFactory) -> Iterator[dict[str, TimingCell]]:
-    """Run the master without its tests. Each timing cell is listed under its `checked_by`."""
-    with kernel_in(tmp_path_factory.mktemp("lesson")) as kernel:
-
-        def evaluate(expression: str) -> Any:
-            reply = kernel.run(f"import json; print(json.dumps({expression}))")
-            assert not reply.error
-            return json.loads(reply.stream("stdout"))
-
-        cells = {}
-        for cell in code_cells(master("10_performance")):
-            if is_grade(cell) or "practice(" in cell.source:
-                continue
-            reply = kernel.run(cell.source)
-            assert not reply.error
-            if test := cell.metadata.get("checked_by"):
-                outputs = reply.of("display_data", "execute_result")
-                pictures = sum("image/png" in output["data"] for output in outputs)
-                cells[test] = TimingCell(reply.stream("stdout").splitlines(), pictures, evaluate)
-        yield cells
-
-
-@pytest.fixture
-def cell(timing_cells: dict[str, TimingCell], request: pytest.FixtureRequest) -> TimingCell:
-    """The timing cell that names the running test."""
-    return timing_cells[request.node.name]
+timing_cells, cell = fixtures_for("10_performance")
 
 
 def test_every_rank_times_six_steps(cell):
@@ -84,15 +43,29 @@ def test_only_weak_scaling_grows_the_global_batch(cell):
         kind: [int(ranks) * batch for ranks, (batch, _) in runs.items()]
         for kind, runs in cell.evaluate("scaling").items()
     }
-    assert batches == {"weak": [128, 256, 512], "strong": [128, 128, 128]}
-    assert [line.split()[0] for line in cell.lines] == ["weak", *"124", "strong", *"124"]
-
-
-def test_every_size_is_timed_on_two_and_three_ranks(cell):
-    times = cell.evaluate("link_times")
-    assert {ranks: sum(s > 0 for s in own) for ranks, own in times.items()} == {"2": 10, "3": 10}
-    assert cell.lines[-1].startswith("your link: latency")
+    assert batches == {"weak": [32, 64, 128, 256], "strong": [32] * 4}
+    assert [line.split()[0] for line in cell.lines] == ["weak", *"1248", "strong", *"1248"]
     assert cell.pictures == 1
+
+
+def test_no_all_reduce_beats_the_links_formula(cell):
+    sizes, times = cell.evaluate("[sizes, link_times]")
+    assert list(times) == ["4", "8"]
+    for ranks, own in times.items():
+        least = answers.transfers(sizes, int(ranks), 1e-3, 2e7)
+        assert all(taken >= model for taken, model in zip(own, least, strict=True))
+    assert cell.lines[-1] == "really: an emulated link of 1 ms and 20 MB/s"
+    assert cell.pictures == 1
+
+
+def test_the_true_link_predicts_what_the_text_says():
+    def step(ranks, count, batch=32):
+        buckets, backward = [2**19 / count] * count, 0.08 * batch / 32
+        return answers.prediction_by_backlog(buckets, backward, backward / 2, ranks, 1e-3, 2e7)
+
+    assert sorted((1, 2, 4, 8), key=lambda count: step(8, count)) == [2, 4, 1, 8]
+    assert round(8 * step(1, 2) / step(8, 2)) == 6
+    assert step(8, 2, batch=4) > step(4, 2, batch=8)
 
 
 def test_the_profile_counts_twelve_all_reduces(cell):
@@ -105,7 +78,7 @@ def test_no_step_is_predicted_to_beat_its_computation(cell):
     predicted, measured, alone = cell.evaluate("[predicted, measured, backward + rest]")
     assert list(predicted) == list(measured) == ["1", "2", "4", "8"]
     assert min(predicted.values()) >= 0.999 * alone
-    assert min(measured.values()) > 0
+    assert min(measured.values()) > 0.15
     assert cell.pictures == 1
 
 
@@ -122,6 +95,8 @@ def test_a_faster_link_is_never_forecast_to_be_slower(cell):
     assert list(forecast) == ["one bucket", "4 buckets", "4 buckets, 16 bits"]
     for seconds in forecast.values():
         assert all(faster <= slower + 1e-9 for slower, faster in pairwise(seconds))
+    tested = cell.evaluate("[list(times.values()) for times in tested.values()]")
+    assert [sum(seconds > 0.12 for seconds in times) for times in tested] == [3, 3, 3]
     assert cell.pictures == 1
 
 
