@@ -25,7 +25,7 @@ from tests.masters.lessons import REPOSITORY
 PAGE = (REPOSITORY / "docs" / "writing-a-check.md").read_text()
 FILES = dict(re.findall(r"(?s)in `(\S+\.py)`:\n\n```python\n(.*?)```", PAGE))
 COMMANDS, SHOWN = re.search(r"(?s)```sh\n(.*?)```\n\n```text\n(.*?)```", PAGE).groups()
-EXTREMES = "13_extremes"
+EXTREMES = "20_extremes"
 CHECKS, ANSWERS = f"source/{EXTREMES}/checks.py", f"answers/{EXTREMES}.py"
 RIGHT = """\
 def global_max(values):
