@@ -1,16 +1,23 @@
-"""The course's data: the handwritten digits that come with scikit-learn.
+"""The course's data: the handwritten digits that come with scikit-learn, and a text.
 
-They are the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
+The digits are the test part of "Optical Recognition of Handwritten Digits" by E. Alpaydin and
 C. Kaynak (UCI Machine Learning Repository, CC BY 4.0).
 """
 
 import importlib.metadata
+import os
+import unicodedata
+from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy
 import torch
+from charset_normalizer import from_bytes
 from torch.utils.data import TensorDataset
 
 _TEST_SIZE = 357
+_FEWEST_CHARACTERS, _MOST_BYTES, _LARGEST_ALPHABET = 20_000, 20_000_000, 5_000
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
 
 
 def digits() -> tuple[TensorDataset, TensorDataset]:
@@ -31,3 +38,31 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
         TensorDataset(inputs[_TEST_SIZE:], targets[_TEST_SIZE:]),
         TensorDataset(inputs[:_TEST_SIZE], targets[:_TEST_SIZE]),
     )
+
+
+def corpus(path: str | os.PathLike[str] | None = None) -> str:
+    """A text to train a language model on, with each run of white space as one space.
+
+    It is the plain text file at `path`, or else the pages of Python's own `help`, which come with
+    Python and differ between its versions.
+    """
+    text = " ".join(topics.values()) if path is None else _read(Path(path).expanduser())
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    if len(text) < _FEWEST_CHARACTERS:
+        raise ValueError(
+            f"{path} has {len(text):,} characters, and training needs {_FEWEST_CHARACTERS:,}."
+        )
+    if (alphabet := len(set(text))) > _LARGEST_ALPHABET:
+        raise ValueError(
+            f"{path} has {alphabet:,} different characters, and the limit is {_LARGEST_ALPHABET:,}."
+        )
+    return text
+
+
+def _read(path: Path) -> str:
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path} is larger than {_MOST_BYTES // 10**6} MB. Use a part of it.")
+    found = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS).best()
+    if found is None:
+        raise ValueError(f"{path} can't be read as text. Save it as plain text, in UTF-8.")
+    return str(found)

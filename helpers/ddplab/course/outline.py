@@ -14,6 +14,7 @@ _PARTS = {
     "Part 2: Run real jobs": range(5, 9),
     "Part 3: Under the hood": range(9, 12),
     "Part 4: Put it together": range(12, 13),
+    "Part 5: Train a language model": range(13, 17),
 }
 
 
