@@ -1,0 +1,1 @@
+"""Lesson 14: what averaging the gradients does not cover."""
