@@ -1,0 +1,1 @@
+"""Lesson 15: splitting each layer over the ranks."""
