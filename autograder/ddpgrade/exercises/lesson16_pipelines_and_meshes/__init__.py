@@ -1,0 +1,1 @@
+"""Lesson 16: pipelines, meshes and the choice of a layout."""
