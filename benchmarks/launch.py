@@ -143,6 +143,8 @@ def time_checks() -> None:
     quick = sum(taken < 1 for taken in early)
     met = quick >= 0.9 * len(early)
     report("checks of lessons 01 to 06 under 1 s", f"{quick} of {len(early)}", "9 in 10", met)
+    quick = sum(taken < 2 for taken in times.values())
+    report("all checks under 2 s", f"{quick} of {len(times)}", "9 in 10", quick >= 0.9 * len(times))
     for name, taken in times.items():
         if taken >= 1:
             report(f"  {name}", f"{taken:.1f} s")

@@ -39,7 +39,7 @@ def marked(values, quick):
 
 
 def test_exercise_ids_are_unique():
-    assert len(EVERY) == len(EXERCISES) >= 66
+    assert len(EVERY) == len(EXERCISES) >= 86
 
 
 @pytest.mark.parametrize("exercise", EXERCISES, ids=name)

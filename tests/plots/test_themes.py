@@ -2,6 +2,7 @@
 
 import base64
 import importlib
+import inspect
 import io
 import pkgutil
 
@@ -48,18 +49,21 @@ def returning(value):
 
 @pytest.fixture(scope="module")
 def arguments():
-    """What to draw, for each picture. A new picture needs an entry."""
+    """What to draw, for each picture. A new picture with parameters needs an entry."""
     added = launch(add_up_on_one_gpu, world_size=3, simulated_gpus=3, quiet=True)
     log = [{"epoch": n, "train_loss": 1 / n, "test_loss": 1 / n, "accuracy": n / 4} for n in (1, 2)]
     losses = {step: 1 / step for step in range(1, 21)}
     held = {"weights": 4_000_000, "gradients": 4_000_000, "optimizer": 8_000_000}
     place = {"LOCAL_RANK": 0, "downloads": 1, "saves": 1}
     return {
+        **{name: [] for name, draw in PICTURES.items() if not inspect.signature(draw).parameters},
+        "draw_schedule": [["FFBB", "FBFB"], "Title"],
+        "draw_curves": [{"one": ([0, 1], [2, 1]), "two": ([0, 1], [1, 2])}, "Title", "x", "y"],
+        "draw_scaling": [{"weak": {1: 10, 2: 18}, "strong": {1: 10, 2: 12}}],
         "draw_cluster": [added],
         "draw_collective": [added],
         "draw_drift": [{"healthy": [0, 0], "drifting": [0, 1]}],
         "draw_forecast": [[1e6, 1e11], {"one": [8, 0.1], "two": [4, 0.1]}, 1e10],
-        "draw_fsdp_step": [],
         "draw_gaps": [{"all": [0, 0], "some": [1, 2]}, 2],
         "draw_last_steps": [{"run": launch(take_steps, (2, 2))}],
         "draw_link": [[64, 2**24], {2: [0.01, 0.1], 3: [0.02, 0.2]}, lambda size, n: n / 100, 2],
@@ -67,7 +71,6 @@ def arguments():
         "draw_memory": [{"DDP": [held] * 7}],
         "draw_padding_error": [{10: {1: (9, 10), 3: (10, 12)}}],
         "draw_placement": [[place | {"GROUP_RANK": node} for node in range(2)]],
-        "draw_rendezvous": [],
         "draw_replicas": [dict.fromkeys("abc", returning([(0, 0), (1, 0), (1, 1)]))],
         "draw_report": [log, log, [(0, 9), (8, 20)]],
         "draw_restarts": [losses, [{1: 1, 9: 0.1}, {8: 0.1, 20: 0.05}]],
