@@ -173,8 +173,8 @@ def feedback_page(course, student):
 
 
 def progress(folder):
-    """Each lesson's counts as `ddplab progress` shows them, and the task that it says is next."""
+    """Each released lesson's counts as `ddplab progress` shows them, and the next task."""
     output = run(folder, "ddplab", "progress")
     rows = re.findall(r"^\W*(\d\d_\w+)(.*)", output, re.MULTILINE)
-    counts = {lesson: re.findall(r"\d+ of \d+", rest) for lesson, rest in rows}
+    counts = {lesson: re.findall(r"\d+ of \d+", rest) for lesson, rest in rows[:12]}
     return {"counts": counts, "next": re.search(r"Next.*`(\w+)`", output)[1]}

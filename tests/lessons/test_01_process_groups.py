@@ -14,7 +14,7 @@ timing_cells, cell = fixtures_for("01_process_groups")
 
 
 def test_the_race_ends_with_equal_losses(cell):
-    alone, together = cell.evaluate("[loss for _, loss in race.values()]")
+    alone, together = cell.evaluate("[loss_alone, loss_together]")
     assert together == pytest.approx(alone, rel=1e-3) and alone < 1.5
     assert cell.lines[-1].endswith("times as fast as one.")
 

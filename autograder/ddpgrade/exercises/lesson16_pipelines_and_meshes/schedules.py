@@ -50,9 +50,8 @@ def gpipe(trial: Trial) -> None:
     hints=[
         "Loop over the letters of `order`. The body of the first loop of `gpipe` is what an `F` "
         "does, and that of the second is what a `B` does.",
-        "Keep two lists: a copy of `batches`, for those that haven't begun, and "
-        "the `(x, output)` of those in "
-        "flight. `pop(0)` takes the oldest from either.",
+        "Keep two lists: a copy of `batches`, for those that haven't begun, and the `(x, output)` "
+        "of those in flight. `pop(0)` takes the oldest from either.",
         "Replace each `send` with `isend`, and put its handle in a list. Wait for the handles only "
         "after the last pass. The `recv`s stay as they are.",
     ],
