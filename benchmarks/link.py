@@ -18,7 +18,7 @@ from ddplab import Link, launch
 from ddplab.compute import EmulatedCompute
 
 TOLERANCE = 0.15
-LATENCY, BANDWIDTH, SIZE = 1e-3, 1e7, 2**18
+LATENCY, BANDWIDTH, SIZE = 1e-3, 1e7, 2**19
 LINK = Link(LATENCY, BANDWIDTH)
 LAYERS, FORWARD, BACKWARD = 8, 0.005, 0.01
 
