@@ -52,9 +52,8 @@ class Run:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the phases and calls to a .json file in Chrome's format, which Perfetto opens."""
-        made_up = ["simulated GPUs"] * bool(self.simulated_gpus) + ["emulated link"] * bool(
-            self.link
-        )
+        stand_ins = {"simulated GPUs": self.simulated_gpus, "emulated link": self.link}
+        made_up = [name for name, used in stand_ins.items() if used]
         save_chrome_trace(path, self.trace, self.spans, self.diagnosis, made_up)
 
     def __repr__(self) -> str:

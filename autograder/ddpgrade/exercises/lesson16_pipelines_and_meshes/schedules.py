@@ -22,7 +22,6 @@ from ddpgrade.kit.words import brief, listed
 from ddplab.trace.events import Call
 
 _TOKENS = 7
-_LIBRARY = ("torch.distributed.pipelining:PipelineStage",)
 
 
 def _both_send(error: LaunchError) -> bool:
@@ -83,7 +82,7 @@ def _try(trial: Trial, orders: list[str], tell_order: bool) -> None:
         roles[rank] = Role(order, copy.deepcopy(stages[place]), own, previous, following)
     given = f"The stages were on ranks {listed(ranks)}, in that order."
     by_rank = PerRank(roles[rank] for rank in trial.ranks)
-    run = trial.run(run_stage, by_rank, _LIBRARY, crashes=_crashes(given))
+    run = trial.run(run_stage, by_rank, crashes=_crashes(given))
     by_stage = [run.results[rank] for rank in ranks]
     for rank, order, seen in zip(ranks, orders, by_stage, strict=True):
         _judge_order(order, seen, roles[rank])

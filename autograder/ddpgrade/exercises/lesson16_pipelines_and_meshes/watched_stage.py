@@ -62,8 +62,8 @@ class _Watched(nn.Module):
         return output
 
 
-def run_stage(answer: Answer, role: Role, forbidden: tuple[str, ...]) -> Seen:
-    forbid(*forbidden)
+def run_stage(answer: Answer, role: Role) -> Seen:
+    forbid("torch.distributed.pipelining:PipelineStage")
     stage = _Watched(role.layers)
 
     def noting(send: Callable[..., Any]) -> Callable[..., Any]:
