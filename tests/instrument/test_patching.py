@@ -198,4 +198,4 @@ def test_the_launch_names_what_changed_and_what_to_install(start_method, change,
     env = os.environ | {"PYTHONPATH": paths}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert f"ddplab needs {name}" in done.stdout
-    assert f"torch {torch.__version__}" in done.stdout and "pip install torch==" in done.stdout
+    assert f"torch {torch.__version__}" in done.stdout and 'pip install "torch==' in done.stdout

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ddplab import torch_versions
 from ddplab.instrument.targets import SIGNATURES
 
 # What stands in each patched target's place in this process.
@@ -51,6 +52,13 @@ def patched(target: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     finally:
         patch(target, lambda _: original)
         applied[target] = find(target)
+
+
+def add_alias(target: str, other: str) -> None:
+    """Make the target another name for `other`, unless this PyTorch has it."""
+    owner, name = _place(target)
+    if not hasattr(owner, name):
+        setattr(owner, name, find(other))
 
 
 def _place(target: str) -> tuple[Any, str]:
@@ -112,5 +120,5 @@ def _parameters(function: Any) -> list[str]:
 def _unsupported(target: str, change: str) -> UnsupportedTorch:
     return UnsupportedTorch(
         f"ddplab needs {target.replace(':', '.')}{change}. "
-        "Install a tested release: pip install torch==2.13.0"
+        f"Install a tested release: {torch_versions.INSTALL_TESTED}"
     )

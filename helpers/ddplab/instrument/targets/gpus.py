@@ -82,7 +82,7 @@ NOT_SIMULATED = {
             "torch.cuda:graph",
             "torch.cuda:graph_pool_handle",
             "torch.cuda:make_graphed_callables",
-            "torch.accelerator:Graph",
+            *["torch.accelerator:Graph"] * hasattr(torch.accelerator, "Graph"),  # after 2.10
         )
     },
     **{
