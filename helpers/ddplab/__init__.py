@@ -1,12 +1,10 @@
 """Learn PyTorch DistributedDataParallel on real processes."""
 
-import sys
-
 from ddplab import magic
 from ddplab.checkup import doctor
 from ddplab.course.progress_views import progress
 from ddplab.display import shell, watched_shell
-from ddplab.launcher import forked
+from ddplab.launcher import arguments, forked, pool
 from ddplab.launcher.api import launch
 from ddplab.launcher.run import LaunchError, Run, expect_failure
 from ddplab.link import Link
@@ -16,5 +14,5 @@ __all__ = ["LaunchError", "Link", "Run", "doctor", "expect_failure", "launch", "
 if shell():
     magic.register(shell())
 
-if sys.platform == "linux" and watched_shell():
-    forked.warm_up()  # PyTorch loads in the server while the student reads
+if watched_shell():  # PyTorch loads in the background while the student reads
+    (forked if arguments.choose_start_method(None) == "fork" else pool).warm_up()

@@ -44,8 +44,9 @@ def launch(
         timeout: seconds that the ranks may run; None for no limit.
         simulated_gpus: give each node this many made-up GPUs, to practise placement.
         link: make every call take as long as it would on this emulated link.
-        start_method: "spawn" makes each rank a fresh interpreter, which takes seconds. On Linux
-            the default is to fork them from a process that has PyTorch loaded.
+        start_method: "spawn" starts an interpreter for each rank, which takes seconds. By default
+            Linux forks them from a process that has PyTorch loaded, and elsewhere a notebook
+            keeps some started ahead.
         quiet: show neither output nor findings; they are still in `run.output` and `run.findings`.
         diagnose: with False, a hang or a silent bug takes the course that it takes in PyTorch.
         findings: with False, silent bugs aren't looked for, which saves a little time.
@@ -56,6 +57,8 @@ def launch(
     arguments.check_link(link, nodes, backend)
     arguments.check_options(init, timeout)
     method = arguments.choose_start_method(start_method, backend)
+    if method == "spawn" and not start_method and backend != "nccl":
+        method = "spare"
     debug = debugging.request(debug_rank, debug_port, world_size)
     gpus = placement.gpus_for_nccl(world_size) if backend == "nccl" else []
     packed = serialization.pack_call(fn, args)

@@ -3,12 +3,14 @@
 import inspect
 import math
 import numbers
+import os
 import sys
 from typing import Any
 
 from ddplab.link import Link
 
 MAX_WORLD_SIZE = 16
+START_METHOD_VARIABLE = "DDPLAB_START_METHOD"
 
 
 def check_call(fn: Any, args: tuple[Any, ...]) -> None:
@@ -79,10 +81,16 @@ def check_options(init: Any, timeout: Any) -> None:
 
 
 def choose_start_method(requested: Any, backend: str | None = None) -> str:
-    """The requested start method, or else "fork" where that is safe and "spawn" where it isn't."""
+    """The requested start method, or else "fork" where that is safe and "spawn" where it isn't.
+
+    The variable DDPLAB_START_METHOD=spawn gives Linux the default of the other systems.
+    """
     if requested not in (None, "fork", "spawn"):
         raise ValueError(f'start_method must be "fork" or "spawn", not {requested!r}.')
     unsafe = "with NCCL" if backend == "nccl" else sys.platform != "linux" and f"on {sys.platform}"
     if requested == "fork" and unsafe:
         raise ValueError(f'Forking ranks is not safe {unsafe}. Use start_method="spawn".')
-    return requested or ("spawn" if unsafe else "fork")
+    default = os.environ.get(START_METHOD_VARIABLE) or "fork"
+    if default not in ("fork", "spawn"):
+        raise ValueError(f'{START_METHOD_VARIABLE} must be "fork" or "spawn", not {default!r}.')
+    return requested or ("spawn" if unsafe else default)

@@ -12,7 +12,7 @@ from ddplab.analysis import Analysis
 from ddplab.analysis.diagnosis import Diagnosis
 from ddplab.display.errors import without_frames
 from ddplab.display.views import problem_html
-from ddplab.launcher import serialization
+from ddplab.launcher import pool, serialization
 from ddplab.launcher.forked import ForkedProcesses
 from ddplab.launcher.live_status import LiveStatus
 from ddplab.launcher.output import Output, readable, without_gloo_abort
@@ -30,22 +30,26 @@ def execute(
     outputs: Sequence[Output],
     show: Callable[[list[list[str]]], None] | None = None,
 ) -> Run:
-    """Run the launch. `show` gets the ranks' output however it ends, even by an interrupt."""
+    """Run the launch. `show` gets the ranks' output however it ends, even by an interrupt.
+
+    `method` is "fork", "spawn", or "spare" to spawn only the ranks that the pool has none for.
+    """
     with (
         tempfile.TemporaryDirectory(prefix="ddplab-", ignore_cleanup_errors=True) as path,
+        pool.lend(spec.world_size if method == "spare" else 0) as spares,
         closing(LiveStatus()) as status,
     ):
         folder = LaunchFolder(Path(path).absolute())
         ranks = (
             ForkedProcesses("ddplab.launcher.worker", folder.path)
             if method == "fork"
-            else SpawnedRanks(folder)
+            else SpawnedRanks(folder, [spare.watchdog for spare in spares])
         )
         folder.save(replace(spec, began=time.time()))
         supervisor = Supervisor(spec, folder, outputs, status)
         diagnosis = None
         try:
-            analysis = supervisor.run(ranks)
+            analysis = supervisor.run(ranks, [spare.read_ends for spare in spares])
             diagnosis = analysis.diagnosis
         finally:
             if show:

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 import psutil
 
-from ddplab.launcher import processes
+from ddplab.launcher import preloading, processes
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,7 @@ def run(connection: Connection) -> NoReturn:
 
 
 def preload() -> None:
-    # A collection would write to every object, and so unshare the pages that ranks inherit.
-    gc.disable()
-    from ddplab.instrument import patching, targets, torch_private
-
-    importlib.import_module("ddplab.launcher.worker")
-    for module in torch_private.LAZY_MODULES:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
-    for watched in (targets.communication, targets.training, targets.data):
-        patching.check_ahead(watched.SIGNATURES)
-    gc.freeze()
-    gc.enable()
+    preloading.preload("ddplab.launcher.worker")
 
 
 def _serve(connection: Connection, running: dict[Path, _Children]) -> None:

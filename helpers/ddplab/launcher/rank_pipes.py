@@ -31,12 +31,22 @@ class RankPipes:
         self._readers: list[threading.Thread] = []
 
     @contextlib.contextmanager
-    def opened(self, outputs: Sequence[Output]) -> Iterator[list[list[int]]]:
-        """Each rank's writing ends, for events and for output, to hand over within the block."""
+    def opened(
+        self, outputs: Sequence[Output], read_ends: Sequence[list[int]] = ()
+    ) -> Iterator[list[list[int]]]:
+        """Each rank's writing ends, for events and for output, to hand over within the block.
+
+        The first ranks may have pipes already. Their `read_ends` are taken out of the lists.
+        """
         pipes: list[list[int]] = []
         try:
             for rank, output in enumerate(outputs):
-                pipes.append([self._listen(partial(self._queue, rank)), self._listen(output.add)])
+                deliveries = partial(self._queue, rank), output.add
+                if rank < len(read_ends):
+                    for deliver in deliveries:
+                        self._listen(read_ends[rank].pop(0), deliver)
+                else:
+                    pipes.append([self._new_pipe(deliver) for deliver in deliveries])
             yield pipes
         finally:
             for fd in (fd for pair in pipes for fd in pair):
@@ -54,9 +64,13 @@ class RankPipes:
         if 0 < len(chunk) < _SMALL_CHUNK and time.monotonic() > self.long_after:
             time.sleep(GATHER_SECONDS)
 
-    def _listen(self, deliver: Callable[[bytes], None]) -> int:
-        """The writing end of a pipe that a thread drains into `deliver`, ending with b""."""
+    def _new_pipe(self, deliver: Callable[[bytes], None]) -> int:
         read_end, write_end = os.pipe()
+        self._listen(read_end, deliver)
+        return write_end
+
+    def _listen(self, read_end: int, deliver: Callable[[bytes], None]) -> None:
+        """Have a thread drain the pipe into `deliver`, ending with b""."""
 
         def drain() -> None:
             with open(read_end, "rb", buffering=0) as pipe:
@@ -66,4 +80,3 @@ class RankPipes:
 
         self._readers.append(threading.Thread(target=drain, daemon=True))
         self._readers[-1].start()
-        return write_end

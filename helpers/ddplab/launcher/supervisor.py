@@ -80,10 +80,13 @@ class Supervisor:
         self._may_be_lost = False
         self.interrupted = threading.Event()
 
-    def run(self, ranks: Ranks) -> Analysis:
-        """Run the ranks, and return the diagnosis if they fail. No process is left afterwards."""
+    def run(self, ranks: Ranks, read_ends: Sequence[list[int]] = ()) -> Analysis:
+        """Run the ranks, and return the diagnosis if they fail. No process is left afterwards.
+
+        `read_ends` are the pipes of the first ranks, if those were started ahead.
+        """
         try:
-            with self._pipes.opened(self.outputs) as pipes:
+            with self._pipes.opened(self.outputs, read_ends) as pipes:
                 ranks.start(pipes)
             with self._interrupts_noted():
                 self._follow()

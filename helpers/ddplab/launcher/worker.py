@@ -1,5 +1,6 @@
 """A rank's process: it sets itself up, runs the function, reports, and waits to be killed."""
 
+import json
 import linecache
 import os
 import sys
@@ -21,6 +22,7 @@ from ddplab.launcher import (
     debugging,
     interpreter,
     pdb_prompt,
+    preloading,
     processes,
     rendezvous,
     serialization,
@@ -36,8 +38,24 @@ from ddplab.trace.sites import Sites
 
 def run_spawned() -> NoReturn:
     """The entry point of a fresh interpreter, whose stdout is for events and stderr for output."""
-    folder, rank = sys.argv[1:]
-    run(Path(folder), int(rank), events_fd=os.dup(1), output_fd=2)
+    _run_assigned(events_fd=os.dup(1))
+
+
+def run_spare() -> NoReturn:
+    """The same for one that is started ahead. It loads what a rank may need, and says its pid."""
+    processes.die_with_parent()
+    events_fd = os.dup(1)
+    os.dup2(2, 1)
+    preloading.preload()
+    os.write(events_fd, str(os.getpid()).encode())
+    _run_assigned(events_fd)
+
+
+def _run_assigned(events_fd: int) -> NoReturn:
+    if not (assignment := sys.stdin.readline()):  # the watchdog is gone
+        os._exit(1)
+    folder, rank = json.loads(assignment)
+    run(Path(folder), rank, events_fd, output_fd=2)
 
 
 def run(folder: Path, rank: Rank, events_fd: int, output_fd: int) -> NoReturn:
