@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from ddplab import colab_ipython
 from ddplab.display import shell, show_error
 from ddplab.launcher.api import launch
 from ddplab.launcher.global_names import code_blocks, global_names
@@ -31,6 +32,7 @@ class RanksError(Exception):
 
 
 def register(ipython: Any) -> None:
+    colab_ipython.name_cells(ipython)
     ipython.register_magic_function(ranks, "cell")
     if magic_first not in ipython.input_transformers_cleanup:
         ipython.input_transformers_cleanup.append(magic_first)

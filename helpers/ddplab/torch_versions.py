@@ -1,7 +1,5 @@
 """Which releases of torch ddplab runs on, and what to say about the others. It imports no torch."""
 
-from importlib import metadata
-
 # `pyproject.toml` has the same floor, and docs/testing.md lists the builds that were tested.
 OLDEST = "2.10"
 NEWEST_TESTED = "2.14"
@@ -9,6 +7,8 @@ INSTALL_TESTED = f'pip install "torch=={NEWEST_TESTED}.*"'
 
 
 def installed() -> str | None:
+    from importlib import metadata  # which every rank would otherwise import
+
     try:
         return metadata.version("torch")
     except metadata.PackageNotFoundError:
@@ -16,13 +16,13 @@ def installed() -> str | None:
 
 
 def is_older(version: str, release: str) -> bool:
-    """Whether the version comes before a release such as "2.13". A nightly counts as its release."""
+    """Whether the version is from before a release, such as "2.13". Only two numbers count."""
     return _release(version) < _release(release)
 
 
-def refusal(version: str) -> str | None:
+def refusal(version: str | None) -> str | None:
     """Why this version won't do, if it is too old."""
-    if not is_older(version, OLDEST):
+    if version is None or not is_older(version, OLDEST):
         return None
     return (
         f"ddplab needs torch {OLDEST} or newer, and {version} is installed. "

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
+from ddplab import colab_packages, torch_versions
 from ddplab.checkup.remark import Remark
 
 _SHOWN = ("ddplab", "torch", "jupyterlab", "nbgrader")
+_SHOWN_ON_COLAB = ("ddplab", "torch", "ipython")
 # Each JupyterLab extension, the package that brings it, and what it is for.
 _LAB_EXTENSIONS = {
     "@jupyter/nbgrader": ("nbgrader", "Validate, Formgrader and Assignment List"),
@@ -22,18 +22,32 @@ _SERVER_EXTENSIONS = ("formgrader", "assignment_list", "validate_assignment")
 
 
 def versions() -> Iterator[Remark]:
-    shown = ", ".join(f"{name} {_version(name) or 'missing'}" for name in _SHOWN)
-    unmet = []
-    for needed in map(Requirement, metadata.requires("ddplab") or [] if _version("ddplab") else []):
-        if needed.marker and not needed.marker.evaluate({"extra": ""}):
-            continue
-        found = _version(needed.name)
-        if found is None or not needed.specifier.contains(found, prereleases=True):
-            text = f"ddplab needs {needed}, and {found or 'none'} is installed."
-            unmet.append(Remark("problem", "Versions", text, f'Run `pip install "{needed}"`.'))
+    on_colab = colab_packages.on_colab()
+    names = _SHOWN_ON_COLAB if on_colab else _SHOWN
+    shown = ", ".join(f"{name} {_version(name) or 'missing'}" for name in names)
+    unmet = list(_unmet_on_colab() if on_colab else _unmet())
     summary = f"Python {platform.python_version()} on {platform.system()}, {shown}"
     yield Remark("note" if unmet else "ok", "Versions", summary)
     yield from unmet
+    if note := torch_versions.note(_version("torch")):
+        yield Remark("note", "Versions", note)
+
+
+def _unmet() -> Iterator[Remark]:
+    for needed in colab_packages.requirements():
+        found = _version(needed.name)
+        if found is None or not needed.specifier.contains(found, prereleases=True):
+            text = f"ddplab needs {needed}, and {found or 'none'} is installed."
+            yield Remark("problem", "Versions", text, f'Run `pip install "{needed}"`.')
+
+
+def _unmet_on_colab() -> Iterator[Remark]:
+    """Lessons run on Colab's older packages, and replacing those would break its runtime."""
+    if reason := torch_versions.refusal(_version("torch")):
+        yield Remark("problem", "Versions", reason, "Or choose a newer runtime.")
+    for needed in colab_packages.missing():
+        text = f"ddplab needs {needed}, and none is installed."
+        yield Remark("problem", "Versions", text, "Run the set-up cell.")
 
 
 def _version(package: str) -> str | None:
@@ -44,6 +58,8 @@ def _version(package: str) -> str | None:
 
 
 def kernel() -> Iterator[Remark]:
+    if colab_packages.on_colab():
+        return
     from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 
     try:
@@ -68,6 +84,8 @@ def kernel() -> Iterator[Remark]:
 
 
 def extensions() -> Iterator[Remark]:
+    if colab_packages.on_colab():  # which has no JupyterLab
+        return
     remarks = [*_lab_extensions(), *_server_extensions()]
     yield from remarks or [Remark("ok", "Extensions", "nbgrader's and the widgets' are enabled")]
 

@@ -18,6 +18,8 @@ from ddpgrade.classroom.course import NotGraded
 PART_OF = "ddpgrade_part_of"  # in the metadata of an answer's other cells
 # These magics change no result, and would hide a failing line of the cell's from the grader.
 _WRAPPER = re.compile(r"\A\s*(?=%%(time|capture)[ \t]*\n)")
+# The line of Colab's set-up cell that installs ddplab. Here it could only fail, or replace ours.
+_SET_UP = re.compile(r"(?m)^([ \t]*)(?=[%!]pip3? install )(?=.*(ddplab|--no-deps))(?!.*\\$)")
 
 
 @dataclass(frozen=True)
@@ -202,7 +204,7 @@ def _build(
             # Formgrader renders this in the instructor's browser.
             source = source.replace("<", "&lt;")
         else:
-            source = _WRAPPER.sub("# ", source)
+            source = _SET_UP.sub(r"\1pass  # ", _WRAPPER.sub("# ", source))
         new = (new_code_cell if kind == "code" else new_markdown_cell)(source, id=f"c{position}")
         built.append(new)
 
