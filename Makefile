@@ -1,25 +1,26 @@
 # Every path here is relative, so that the checkout may live in a folder with a space in its name.
 
-PYTHON ?= python3
-# On Linux the default torch is a CUDA build of several GB. To get the small CPU build, set this to
-# the CPU index that pytorch.org/get-started gives: make lab TORCH_INDEX=...
-TORCH_INDEX ?=
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
+# Linux without an NVIDIA GPU gets torch's small CPU build. TORCH_BUILD=default takes pip's own
+# choice instead, and TORCH_INDEX names an index to take torch from.
+export TORCH_BUILD TORCH_INDEX
 # The folder that `make lab` copies the lessons to.
 DIR ?= ddp-course
 # The lesson for `make test-lesson`, `make mutants` and `make refresh`. The last two default to all.
 LESSON ?=
 
-BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # A file's tests stay together, because they share courses and browsers that are slow to set up.
 # Reordered by their number of tests, the few long runs of the masters would come last, on one core.
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
   --no-loadscope-reorder
 
-.PHONY: help lab test test-lesson validate test-all mutants lint bench refresh
+.PHONY: help lab install site test test-lesson validate test-all mutants lint bench refresh
 
 help:
 	@echo "make lab           open the course in JupyterLab"
+	@echo "make install       install ddplab and ddpgrade into .venv, and open nothing"
+	@echo "make site          build the lessons and the manual as web pages, in site/"
 	@echo "make test          run the quick tests, which touch every part"
 	@echo "make test-lesson   test one lesson's master, answers and questions (LESSON=name)"
 	@echo "make validate      test every lesson's master, answers and questions"
@@ -31,6 +32,12 @@ help:
 
 lab: .venv/course.stamp
 	$(BIN)/ddplab start "$(DIR)"
+
+install: .venv/course.stamp
+	@echo "ddplab and ddpgrade are in $(BIN). To put them on your PATH: source $(BIN)/activate"
+
+site: .venv/site.stamp
+	$(BIN)/python tools/build_site.py
 
 test: .venv/dev.stamp
 	$(PYTEST) -m "not lessons and not slow"
@@ -44,8 +51,7 @@ test-lesson: .venv/dev.stamp
 validate: .venv/dev.stamp
 	$(PYTEST) -m "lessons and not slow"
 
-test-all: .venv/dev.stamp
-	$(PIP) --quiet --editable ".[libraries]"
+test-all: .venv/dev.stamp .venv/libraries.stamp
 	$(PYTEST)
 
 mutants: .venv/dev.stamp
@@ -56,27 +62,18 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/dev.stamp
-	$(PIP) --quiet --editable ".[bench]"
-	@missed=0; for name in launch link recording explain grading; do \
+bench: .venv/dev.stamp .venv/bench.stamp
+	@missed=0; for name in launch spare_ranks link recording explain grading; do \
 	  $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 refresh: .venv/dev.stamp
 	$(BIN)/python tools/lesson.py refresh $(LESSON)
 
-# pip comes last in a new environment, so an attempt that failed halfway is made again.
-$(BIN)/pip:
-	@"$(PYTHON)" -c "import sys; sys.exit(sys.version_info < (3, 11))" 2>/dev/null || { \
-	  echo "ddplab needs Python 3.11 or newer, but $(PYTHON) is: $$("$(PYTHON)" -V 2>&1)" >&2; \
-	  echo "Install a newer one and name it, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
-	  exit 1; }
-	"$(PYTHON)" -m venv .venv
-
-.venv/course.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(if $(TORCH_INDEX),$(PIP) --no-deps --index-url "$(TORCH_INDEX)" torch)
-	$(PIP) --editable .
+.venv/course.stamp: pyproject.toml constraints.txt
+	@"$(PYTHON)" tools/install.py
 	@touch $@
 
-.venv/dev.stamp: .venv/course.stamp
-	$(PIP) --editable ".[dev]"
+# An extra of pyproject.toml, by its name.
+.venv/%.stamp: .venv/course.stamp
+	@$(BIN)/python tools/install.py $*
 	@touch $@
