@@ -1,5 +1,7 @@
 """`ddplab`: the student's commands. Nothing here imports torch, which takes seconds."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from ddplab import torch_versions
 from ddplab.commands.explain import explain
 from ddplab.commands.run import RunCommand, run
 from ddplab.course import StartError, default_course, find_course, lessons_folder, welcome
@@ -26,8 +29,15 @@ Course = Annotated[
 
 
 @app.callback()
-def main() -> None:
+def main(context: typer.Context) -> None:
     """Learn PyTorch DistributedDataParallel in JupyterLab, on real processes, without a GPU."""
+    # Into a pipe or a file, Windows writes in a code page, which lacks most characters.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if context.invoked_subcommand == "run" and (
+        note := torch_versions.note(torch_versions.installed())
+    ):
+        typer.echo(f"ddplab: {note}", err=True)
 
 
 @app.command()

@@ -15,8 +15,12 @@ _KEPT_BYTES = 32_000  # at each end
 _KEPT_LINES = 100  # at each end
 _LONGEST_LINE = 1000
 _PACKAGES = sysconfig.get_path("platlib")
-# PyTorch asks DNS for the name of the loopback address, only to log it, and warns when offline.
-_OFFLINE_WARNING = re.compile(rb"\[W[^\]\n]*\] \[c10d\] The hostname of the client socket .*\n")
+_NOISE = re.compile(
+    # PyTorch asks DNS for the name of the loopback address, only to log it, and warns when offline.
+    rb"\[W[^\]\n]*\] \[c10d\] The hostname of the client socket .*\n"
+    # In torch 2.10, gloo announces every new group.
+    rb"|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number .*\n"
+)
 
 
 class Output:
@@ -41,7 +45,7 @@ class Output:
 
     def lines(self) -> list[str]:
         with self._lock:
-            head, tail = (_OFFLINE_WARNING.sub(b"", end) for end in (self._head, self._tail))
+            head, tail = (_NOISE.sub(b"", end) for end in (self._head, self._tail))
             dropped = self._dropped_lines
             if not self._dropped_any:
                 head, tail = head + tail, b""
@@ -69,7 +73,7 @@ class StreamedOutput(Output):
 
     def add(self, chunk: bytes) -> None:
         super().add(chunk)
-        lines = _OFFLINE_WARNING.sub(b"", self._unfinished + chunk).splitlines(keepends=True)
+        lines = _NOISE.sub(b"", self._unfinished + chunk).splitlines(keepends=True)
         waits = chunk and lines and not lines[-1].endswith(b"\n") and len(lines[-1]) < _KEPT_BYTES
         self._unfinished = lines.pop() if waits else b""
         ended = (line if line.endswith((b"\n", b"\r")) else line + b"\n" for line in lines)

@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from ddplab.instrument import simulated_gpus
+from ddplab.instrument import newer_names, simulated_gpus
 from ddplab.instrument.endings import ending_of
 from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.watching import watching
@@ -88,6 +88,8 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
             rendezvous.prepare(folder, rank, spec.is_script)
             if spec.is_script:
                 children.refuse_own_ranks()
+            else:
+                newer_names.add()
             link = spec.network and EmulatedLink(spec.network, folder.bookings, rank)
             with watching(rank, send, sites, spec.began, spec.in_outline, spec.findings, link):
                 send(Started(pid))

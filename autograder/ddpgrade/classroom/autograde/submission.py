@@ -144,7 +144,7 @@ def read_cells(file: Path) -> tuple[list[SubmittedCell], str | None]:
         SubmittedCell(
             _text(cell, "cell_type") or "code",
             _source(_at(cell, "source")),
-            _text(cell, "id"),
+            _text(cell, "id") or _text(cell, "metadata", "id"),  # where Colab keeps it
             _text(cell, "metadata", "nbgrader", "grade_id"),
         )
         for cell in cells
