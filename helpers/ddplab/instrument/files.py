@@ -53,6 +53,7 @@ class FileWatcher(Watcher):
         patch("torch.serialization:save", lambda _: torch.save)  # where pickle looks for it
         missing, renamed = self.guarded(self._missing), self.guarded(self._renamed)
         opener = Observed(io.open, self.guarded(self._opened), missing)
+        opener.__module__ = "io"  # where pickle looks for it; from Python 3.12 it would be _io
         for owner, name, replacement in (
             (builtins, "open", opener),
             (io, "open", opener),
