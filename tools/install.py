@@ -31,6 +31,10 @@ def output_of(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
+def macos_is_older_than(release: int) -> bool:
+    return platform.system() == "Darwin" and int(platform.mac_ver()[0].split(".")[0]) < release
+
+
 def refusal() -> str | None:
     """Why pip would fail here, if it would."""
     another = "Then name it, as in: make lab PYTHON=python3.12"
@@ -44,6 +48,11 @@ def refusal() -> str | None:
             "ddplab can't be installed on a Mac with an Intel processor: PyTorch's last release "
             "for those, 2.2.2, is too old.\n"
             "Use the dev container or Colab. docs/install.md tells how."
+        )
+    if macos_is_older_than(12):
+        return (
+            "ddplab needs macOS 12 or newer, since some of its libraries aren't built for older "
+            "ones.\nUpdate macOS, or use Colab. docs/install.md tells how."
         )
     if sys.version_info < (3, 11):  # noqa: UP036
         found = ".".join(map(str, sys.version_info[:3]))
@@ -59,7 +68,7 @@ def refusal() -> str | None:
 def constraints() -> str:
     """The tested versions, with a torch that this machine can have."""
     pins = (ROOT / "constraints.txt").read_text(encoding="utf-8")
-    if platform.system() == "Darwin" and int(platform.mac_ver()[0].split(".")[0]) < 14:
+    if macos_is_older_than(14):
         return re.sub(r"(?m)^torch==.*$", f"torch=={LAST_TORCH_FOR_OLD_MACOS}", pins)
     return pins
 

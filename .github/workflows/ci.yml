@@ -24,5 +24,27 @@ jobs:
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
         env:
-          # Set this repository variable to PyTorch's CPU index to skip the CUDA build's gigabytes.
-          TORCH_INDEX: ${{ vars.TORCH_INDEX }}
+          TORCH_BUILD: auto
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-15, scripts: .venv/bin }
+          - { os: windows-2025, scripts: .venv/Scripts }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: python tools/install.py dev
+      - run: ${{ matrix.scripts }}/ddplab doctor
+      - run: ${{ matrix.scripts }}/python -m pytest tests/portable

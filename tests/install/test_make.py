@@ -90,9 +90,10 @@ def uv(tmp_path_factory):
         ("import sys\nsys.version_info = (3, 10, 14)", "0", "needs Python 3.11 or newer"),
         (MAC.format("x86_64", "15.1"), "0", "a Mac with an Intel processor"),
         (MAC.format("x86_64", "15.1"), "1", "Install a Python for arm64"),
+        (MAC.format("arm64", "11.7"), "0", "needs macOS 12 or newer"),
         ("import os\nos.environ['TORCH_BUILD'] = 'gpu'", "0", "TORCH_BUILD must be"),
     ],
-    ids=["old Python", "Intel Mac", "Rosetta", "bad setting"],
+    ids=["old Python", "Intel Mac", "Rosetta", "old macOS", "bad setting"],
 )
 def test_what_pip_would_fail_on_is_refused_before_anything_is_made(
     machine, disguise, translated, words
