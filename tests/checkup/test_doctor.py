@@ -59,6 +59,21 @@ def test_a_wrong_version_comes_with_its_pip_command(monkeypatch):
     assert "1.0 is installed" in problem.text and 'pip install "torch' in problem.remedy
 
 
+def test_a_newer_torch_is_a_note_and_no_problem(monkeypatch):
+    real = software._version
+    monkeypatch.setattr(software, "_version", lambda name: "3.0" if name == "torch" else real(name))
+    fine, note = software.versions()
+    assert (fine.status, note.status) == ("ok", "note") and "torch 3.0 is newer" in note.text
+
+
+def test_on_colab_only_torch_has_to_be_new_enough(monkeypatch):
+    monkeypatch.setenv("COLAB_RELEASE_TAG", "test")
+    monkeypatch.setattr(software, "_version", lambda name: "1.0")
+    _, problem = software.versions()
+    assert problem.status == "problem" and "needs torch" in problem.text
+    assert [*software.kernel(), *software.extensions()] == []
+
+
 def test_another_environments_kernel_is_noticed(tmp_path, monkeypatch):
     spec = {"argv": ["/elsewhere/bin/python"], "display_name": "Other", "language": "python"}
     put(tmp_path / "kernels/python3/kernel.json", spec)

@@ -308,7 +308,8 @@ def test_nccl_and_ddp_with_sync_batch_norm():
         assert dist.get_backend() == dist.get_backend(dist.new_group()) == "nccl"
         mean = torch.tensor([2.0 * rank], device=device)
         dist.all_reduce(mean, dist.ReduceOp.AVG)
-        dist.all_gather_single(means := mean.new_empty(2), mean.clone().requires_grad_())
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        gather(means := mean.new_empty(2), mean.clone().requires_grad_())
         assert means.tolist() == [1, 1]
         dist.barrier(device_ids=[rank])
         dist.all_gather_object(ranks := [None, None], rank)
