@@ -270,6 +270,30 @@ def sample(
     print(f"Next: cd {shlex.quote(str(folder))} && ddpgrade grade {shlex.quote(name)}")
 
 
+@app.command()
+def gradescope(
+    lesson: Lesson,
+    file: Annotated[
+        Path | None, typer.Argument(help="The zip to write; LESSON-gradescope.zip if left out.")
+    ] = None,
+    minutes: Annotated[
+        int, typer.Option(min=1, max=40, help="The assignment's Autograder Timeout.")
+    ] = 10,
+    require: Annotated[
+        list[str] | None, typer.Option(help="Another package for pip to install. Repeatable.")
+    ] = None,
+) -> None:
+    """Write a lesson's autograder zip for Gradescope, and say which settings it needs."""
+    from ddpgrade.classroom.gradescope.archive import write_zip
+    from ddpgrade.classroom.gradescope.instructions import instructions
+
+    with _current_course() as course:
+        name = course.require(lesson)
+        file = file or Path(f"{name}-gradescope.zip")
+        write_zip(course, name, file, minutes=minutes, require=require or ())
+        _echo([f"Wrote {file}.", *instructions(course, name, minutes)])
+
+
 @contextmanager
 def _current_course() -> Iterator["Course"]:
     """The course in the working folder. An error that the instructor can fix has no traceback."""

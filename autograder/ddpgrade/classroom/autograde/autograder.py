@@ -27,6 +27,10 @@ from ddpgrade.classroom.release.points import show_points
 _EVERY_CELL = "+every-cell"
 
 
+class UnusableFiles(NotGraded):
+    """What was handed in holds no notebook to run, so only other files can earn a score."""
+
+
 @dataclass(frozen=True)
 class Autograder:
     """All that is needed to grade one lesson's submissions. Threads may share it."""
@@ -77,9 +81,12 @@ class Autograder:
         taken = [f"{other.name}.ipynb" for other in self.references if other is not reference]
         with tempfile.TemporaryDirectory(prefix="ddpgrade-") as folder:
             limit, ignore = self.settings.sandbox.disk_mb, self.course.layout.ignore
-            unpacked = unpack(files, Path(folder), limit, ignore)
-            submission = digest(files)
-            chosen, recovered = choose(unpacked, reference, taken)
+            try:
+                unpacked = unpack(files, Path(folder), limit, ignore)
+                submission = digest(files)
+                chosen, recovered = choose(unpacked, reference, taken)
+            except NotGraded as reason:
+                raise UnusableFiles(str(reason)) from None
             beside = unpacked.beside(chosen) | self.supplied
             verdicts, notes = execute(recovered.code_cells, beside, self.settings)
         notes = [printable(note) for note in recovered.notes + notes]

@@ -10,7 +10,7 @@ import nbformat
 from nbformat import NotebookNode
 from nbgrader.api import Gradebook
 
-from ddpgrade.classroom.autograde.autograder import Autograder
+from ddpgrade.classroom.autograde.autograder import Autograder, UnusableFiles
 from ddpgrade.classroom.autograde.sandbox import MB, Sandbox
 from ddpgrade.classroom.autograde.submission import printable, receipts, timestamp
 from ddpgrade.classroom.course import Course, CourseError, NotGraded, unusable_id
@@ -28,6 +28,7 @@ class Graded:
 
     result: Result
     unchanged: bool
+    unusable_files: bool = False  # they are why there is no score, and nothing was run
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Work:
     notebooks: dict[str, NotebookNode]
     unchanged: bool = False
     failure: str = ""
+    unusable_files: bool = False
 
 
 def students_to_grade(course: Course, lesson: str, only: Sequence[str] = ()) -> list[str]:
@@ -101,7 +103,9 @@ def _work(autograder: Autograder, student: str, force: bool) -> _Work:
     except CourseError:
         raise  # no fault of this submission's, and it would fail the next too
     except NotGraded as reason:
-        return _Work(student, {}, failure=str(reason))
+        return _Work(
+            student, {}, failure=str(reason), unusable_files=isinstance(reason, UnusableFiles)
+        )
     except Exception as error:
         return _Work(student, {}, failure=f"grading failed with {type(error).__name__}: {error}")
 
@@ -118,7 +122,8 @@ def _save(course: Course, lesson: str, work: _Work) -> Graded:
         if failure:
             if not unusable_id(work.student):
                 write_grades.enter_failure(course, lesson, work.student, printable(failure))
-            return Graded(Scorer(course, book, lesson).result(work.student), unchanged=False)
+            result = Scorer(course, book, lesson).result(work.student)
+            return Graded(result, unchanged=False, unusable_files=work.unusable_files)
         result = write_feedback(Scorer(course, book, lesson), work.student)
         write_grades.enter_late_penalty(book, result)
         return Graded(result, work.unchanged)

@@ -45,6 +45,13 @@ def exercise_of(name: str) -> str:
     return re.sub(r"_(visible|hidden|test)$", "", name)
 
 
+def hidden_region(course: Course) -> re.Pattern[str]:
+    """The pattern of a region of hidden tests, with the lines that mark it."""
+    marks = ClearHiddenTests(config=course.config)
+    begin, end = map(re.escape, (marks.begin_test_delimeter, marks.end_test_delimeter))
+    return re.compile(rf"(?m)^.*{begin}(?s:.*?){end}.*\n?")
+
+
 def load_references(course: Course, book: Gradebook, lesson: str) -> list[ReferenceNotebook]:
     try:
         notebooks = book.find_assignment(lesson).notebooks
@@ -85,7 +92,4 @@ def _reference(course: Course, lesson: str, stored: Notebook) -> ReferenceNotebo
         if cell.cell_type == "code":
             cell.outputs, cell.execution_count = [], None
 
-    marks = ClearHiddenTests(config=course.config)
-    begin, end = map(re.escape, (marks.begin_test_delimeter, marks.end_test_delimeter))
-    hidden = re.compile(rf"(?m)^.*{begin}(?s:.*?){end}.*\n?")
-    return ReferenceNotebook(stored.name, notebook, hidden, tests_digest(stored))
+    return ReferenceNotebook(stored.name, notebook, hidden_region(course), tests_digest(stored))

@@ -15,6 +15,7 @@ from nbformat import NotebookNode
 from nbgrader.utils import is_solution
 
 from ddpgrade.classroom.course import CONFIG_FILE, Course, CourseError
+from ddpgrade.classroom.own_records import OWN_RECORDS
 from ddpgrade.classroom.release.generate import release
 from ddpgrade.classroom.sample.notebook_accidents import ACCIDENTS
 
@@ -27,26 +28,6 @@ _MIX: tuple[Kind, ...] = (
     *("right", "half right", "accident", "untouched", "half right"),
     *("accident", "right", "half right", "accident", "right"),
 )
-
-# The copied settings, or the user's own, may name a real class's records by absolute paths.
-_OWN_RECORDS = """
-# A sample class. These settings keep all its records in this folder.
-import os
-
-_here = os.path.dirname(os.path.abspath(__file__))
-c.CourseDirectory.root = _here
-c.CourseDirectory.db_url = "sqlite:///" + os.path.join(_here, "gradebook.db")
-c.CourseDirectory.directory_structure = os.path.join(
-    "{nbgrader_step}", "{student_id}", "{assignment_id}"
-)
-c.CourseDirectory.source_directory = "source"
-c.CourseDirectory.release_directory = "notebooks"
-c.CourseDirectory.submitted_directory = "submitted"
-c.CourseDirectory.autograded_directory = "autograded"
-c.CourseDirectory.feedback_directory = "feedback"
-c.Exchange.root = os.path.join(_here, "exchange")
-c.Exchange.cache = os.path.join(_here, "exchange-cache")
-"""
 
 
 @dataclass(frozen=True)
@@ -77,7 +58,7 @@ def sample_class(
         for module in course.root.glob("*.py"):  # the settings may name a plugin in one
             shutil.copy(module, folder)
         settings = (course.root / CONFIG_FILE).read_text(encoding="utf-8")
-        (folder / CONFIG_FILE).write_text(settings + "\n" + _OWN_RECORDS, encoding="utf-8")
+        (folder / CONFIG_FILE).write_text(settings + "\n" + OWN_RECORDS, encoding="utf-8")
         (folder / ".gitignore").write_text("*\n")
         sample = Course.open(folder)
         release(sample, lesson)
