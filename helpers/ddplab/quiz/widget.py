@@ -12,12 +12,11 @@ import traitlets
 from IPython.display import display, update_display
 
 from ddplab.course import progress_file
-from ddplab.quiz import feedback, static
+from ddplab.quiz import static
 from ddplab.quiz.attempts import AttemptHistory, to_json
-from ddplab.quiz.markup import highlighted, phrase, prose
-from ddplab.quiz.model import ATTEMPTS, LETTERS, Question
-from ddplab.quiz.results import feedback_html, solution_html
+from ddplab.quiz.model import ATTEMPTS
 from ddplab.quiz.session import QuizSession
+from ddplab.quiz.views import progress_view, question_view
 
 _HERE = Path(__file__).parent
 _SAVED_SCRIPT = (_HERE / "saved.js").read_text(encoding="utf-8")
@@ -71,9 +70,9 @@ class PracticeWidget(anywidget.AnyWidget):
     progress = traitlets.Dict().tag(sync=True)
 
     def __init__(self, session: QuizSession) -> None:
-        super().__init__(progress=_progress(session))
+        super().__init__(progress=_session_view(session))
         self.copy = f"ddp-q-copy-{self.model_id}"  # the static copy's class and display id
-        self.question = _question(session.question) | {"copy": self.copy}
+        self.question = question_view(session.question) | {"copy": self.copy}
         self._session = session
         self.on_msg(self._receive)
 
@@ -104,41 +103,12 @@ class PracticeWidget(anywidget.AnyWidget):
             session.notice = f"That couldn't be run, and no attempt was used. {error}"
         finally:
             update_display(_saved_copy(session, self.copy), raw=True, display_id=self.copy)
-            self.progress = _progress(session)
+            self.progress = _session_view(session)
 
 
-def _question(question: Question) -> dict[str, Any]:
-    mistakes = "".join(f"<li>{phrase(mistake)}</li>" for mistake in question.mistakes)
-    as_html = highlighted if question.blanks else phrase
-    return {
-        "id": question.id,
-        "difficulty": question.difficulty,
-        "attempts": ATTEMPTS,
-        "blanks": len(question.blanks),
-        "prompt": prose(question.prompt),
-        "code": highlighted(question.code),
-        "cluster": question.run.cluster,
-        "options": [
-            {"letter": letter, "text": option.text, "html": as_html(option.text)}
-            for letter, option in zip(LETTERS, question.options, strict=False)
-        ],
-        "hint": prose(question.hint),
-        "mistakes": f"<ul>{mistakes}</ul>",
-    }
-
-
-def _progress(session: QuizSession) -> dict[str, Any]:
-    question, state = session.question, session.state
-    return {
+def _session_view(session: QuizSession) -> dict[str, Any]:
+    return progress_view(session.question, session.state) | {
         "busy": False,
         "notice": session.notice or "",
-        "status": feedback.status(state),
-        "solved": state.solved,
-        "used": state.attempts,
-        "answer": list(state.answer or []),
-        "marks": [slot.right for slot in feedback.slot_feedback(question, state)],
         "undo": session.forgotten is not None,
-        "verdict": feedback.verdict(question, state),
-        "feedback": feedback_html(question, state),
-        "solution": solution_html(question, state),
     }
