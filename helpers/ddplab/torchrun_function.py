@@ -74,6 +74,9 @@ def call_under_torchrun(
 
 
 def _run_rank(path: str) -> None:
+    from ddplab.launcher import apple_gpu  # it imports torch
+
+    apple_gpu.hide()
     result = Path(path) / f"result-{os.environ['RANK']}"
     result.unlink(missing_ok=True)  # an earlier attempt's
     sys.path[:], sources, code = pickle.loads((Path(path) / "call").read_bytes())

@@ -1,17 +1,21 @@
 """Verdicts on launches that fail: a check's own, for mistakes that it knows, and the usual ones."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from signal import Signals
 from typing import Literal
 
 from ddpgrade.kit.verdict import Wrong
 from ddplab import LaunchError
+from ddplab.analysis.crashes import signal_name
 from ddplab.analysis.diagnosis import Mismatch
 from ddplab.analysis.words import counted
-from ddplab.trace.events import Raised
+from ddplab.trace.events import Died, Raised
 
 __all__ = ["Crash", "LaunchError", "Mismatch", "facts", "hangs", "killed", "raised", "refused"]
+
+# For `os.kill`. Windows has no such signal, but kills at once too, with this as the exit code.
+SIGKILL = 9
 
 Condition = Mismatch | Callable[[LaunchError], object]
 # A `Crash`, or any function that gives a verdict on the failures that it knows.
@@ -82,8 +86,11 @@ def refused(*reasons: str) -> Callable[[LaunchError], bool]:
 
 def killed(*signals: str) -> Callable[[LaunchError], bool]:
     """The condition that a rank was ended by one of these signals, such as "SIGKILL"."""
-    codes = {-number for number in Signals if number.name in signals}
-    return lambda error: any(died.code in codes for died in error.diagnosis.died.values())
+    return lambda error: any(_signal(died) in signals for died in error.diagnosis.died.values())
+
+
+def _signal(died: Died) -> str | None:
+    return "SIGKILL" if sys.platform == "win32" and died.code == SIGKILL else signal_name(died)
 
 
 def hangs(error: LaunchError) -> bool:

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,9 @@ Answer = Callable[..., Any]  # the student's function or class
 Probe = Callable[..., Any]  # runs in each rank, and gets the answer as its first argument
 
 _PRINTED_LINES_SHOWN = 8  # of each rank
+# Where ranks can't be forked, starting them alone can use up a check's time, and a right answer
+# would be told that it doesn't finish. So there each launch has only a limit of its own.
+_SECONDS_WITHOUT_FORK = 300.0
 
 
 class Launcher:
@@ -194,6 +198,8 @@ class Trial:
         return ["The ranks' last output:", *(f"  {line}" for line in labelled(output))]
 
     def _seconds_left(self) -> float:
+        if sys.platform != "linux":
+            return _SECONDS_WITHOUT_FORK
         return max(self.deadline - time.monotonic(), 1)
 
     def _launch(self, probe: Probe, args: tuple[Any, ...], options: dict[str, Any]) -> Run:

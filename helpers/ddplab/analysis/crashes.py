@@ -11,6 +11,14 @@ from ddplab.trace.events import Died, Raised, Rank
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "Connection was likely closed")
 _LONGEST_MESSAGE = 2000
 _CALLERS_SHOWN = 3
+# Windows ends a process that crashes with such a code: its meaning, and the signal elsewhere.
+_WINDOWS_CRASHES = {
+    0xC0000005: ("an access violation", "SIGSEGV"),
+    0xC00000FD: ("a stack overflow", "SIGSEGV"),
+    0xC000001D: ("an illegal instruction", "SIGILL"),
+    0xC0000094: ("a division by zero", "SIGFPE"),
+    0xC0000409: ("an abort", "SIGABRT"),
+}
 
 
 def exception(history: RunHistory, *, victims: bool = False) -> Diagnosis | None:
@@ -92,7 +100,7 @@ def death(history: RunHistory) -> Diagnosis | None:
         advice = "If nothing of yours sent that signal, the machine may have run out of memory."
     elif code == 0:
         advice = "To finish, a rank returns. It must not end its process while others may need it."
-    elif code is not None and code > 0:
+    elif code is not None and code > 0 and code not in _WINDOWS_CRASHES:
         advice = "The rank's last output may say why."
     else:
         advice = "That is a crash in compiled code. The rank's last output may say more."
@@ -104,7 +112,18 @@ def how(died: Died) -> str:
     """For example "killed by SIGSEGV"."""
     if died.code is None:
         return "ended"
+    if died.code in _WINDOWS_CRASHES:
+        return f"ended by {_WINDOWS_CRASHES[died.code][0]} (0x{died.code:X})"
     if died.code >= 0:
         return f"exited with code {died.code}"
+    return f"killed by {signal_name(died)}"
+
+
+def signal_name(died: Died) -> str | None:
+    """The signal that ended the process, or the one that its crash on Windows stands for."""
+    if died.code in _WINDOWS_CRASHES:
+        return _WINDOWS_CRASHES[died.code][1]
+    if died.code is None or died.code >= 0:
+        return None
     names = {number.value: number.name for number in signal.Signals}
-    return f"killed by {names.get(-died.code, f'signal {-died.code}')}"
+    return names.get(-died.code, f"signal {-died.code}")

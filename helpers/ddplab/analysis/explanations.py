@@ -72,6 +72,16 @@ _EXPLANATIONS = {
     r"Invalid backend|Unknown (c10d )?backend": (
         'A backend is a communication library, not a device: "gloo" for the CPU, "nccl" for GPUs.'
     ),
+    r"No backend type associated with device type cpu": (
+        "This group takes only tensors on a GPU. With no backend named, PyTorch chooses the "
+        "machine's GPU, a Mac's too. For tensors on the CPU, pass \"gloo\" to init_process_group."
+    ),
+    r"use_libuv was requested": (
+        "PyTorch for Windows has no libuv in its store. Pass use_libuv=False to TCPStore."
+    ),
+    r"No module named '(resource|fcntl)'|module 'signal' has no attribute 'SIG(KILL|XFSZ|USR)": (
+        "Linux and macOS have that, and Windows doesn't. Run this in WSL."
+    ),
     r"invalid device ordinal": _NO_SUCH_GPU,
     r"Duplicate GPU detected": (
         "Two ranks are on one GPU. Call torch.cuda.set_device with the local rank first."

@@ -1,5 +1,6 @@
 """Cores, memory and backends, and a real all-reduce."""
 
+import sys
 from collections.abc import Iterator
 from typing import Literal
 
@@ -23,6 +24,10 @@ def resources() -> Iterator[Remark]:
         yield Remark("caution", "Machine", f"{text}: the ranks have to take turns.", remedy)
     else:
         yield Remark("ok", "Machine", text)
+    if sys.platform == "win32":
+        text = "On Windows, lesson 07's kills and the emulated link of lessons 09, 10, 14 and 15 "
+        remedy = "For the whole course, and much faster launches, install it in WSL."
+        yield Remark("caution", "Machine", f"{text}don't run.", remedy)
 
 
 def backends() -> Iterator[Remark]:

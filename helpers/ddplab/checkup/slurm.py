@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from ddplab.analysis.words import counted
 from ddplab.checkup.remark import Remark, Status
 
+_SALLOC_SHELL = "4294967290"  # its SLURM_STEP_ID, where salloc opens it on one of the job's nodes
+
 
 def examine(
     env: Mapping[str, str], installed: bool, visible_gpus: int, ranks: int | None
@@ -29,7 +31,7 @@ def examine(
     gpus, cores = _granted_gpus(env), _number(env, "SLURM_CPUS_ON_NODE")
     grant = counted(gpus, "GPU") + (f" and {counted(cores, 'CPU')}" if cores else "")
     # Under srun the numbers are the step's, which may have been given less than its job.
-    holder = f"this step of job {job}" if "SLURM_STEP_ID" in env else f"job {job}"
+    holder = f"this step of job {job}" if _is_in_a_step(env) else f"job {job}"
     summary = f"{holder} has {grant} on {node}"
     if ranks and gpus < ranks:
         text = f"Too few for {counted(ranks, 'rank')}: {summary}."
@@ -56,6 +58,10 @@ def examine(
         text = f"{counted(ranks or gpus, 'rank')} would share {counted(cores, 'CPU')}."
         remedy = "Raise `--cpus-per-task`: one CPU for each rank, and one for each loader worker."
         yield Remark("caution", "Slurm", text, remedy)
+
+
+def _is_in_a_step(env: Mapping[str, str]) -> bool:
+    return env.get("SLURM_STEP_ID", _SALLOC_SHELL) != _SALLOC_SHELL
 
 
 def _is_among(node: str, nodelist: str) -> bool:

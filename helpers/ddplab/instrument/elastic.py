@@ -1,12 +1,16 @@
-"""Patches of torchrun's agent, for an agent that is forked from a process with PyTorch loaded."""
+"""Patches of torchrun's agent, and of the way in which a rank reaches the agent's store."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
+
 from ddplab.instrument.patching import patch
-from ddplab.instrument.targets.launching import RENDEZVOUS, SUBPROCESS_HANDLER
+from ddplab.instrument.targets.launching import CREATE_STORE, RENDEZVOUS, SUBPROCESS_HANDLER
 
 
 def replace_rank_start(start: Callable[[Sequence[str], dict[str, str], str, str], Any]) -> None:
@@ -19,6 +23,22 @@ def replace_rank_start(start: Callable[[Sequence[str], dict[str, str], str, str]
         return start(args, env, self._stdout.name, self._stderr.name)
 
     patch(f"{SUBPROCESS_HANDLER}._popen", lambda _: popen)
+
+
+def connect_without_libuv() -> None:
+    """Let a rank connect to a store that is served for it, in a build whose store lacks libuv.
+
+    PyTorch makes that client with `use_libuv=True`, whatever USE_LIBUV says.
+    """
+
+    def create(
+        original: Any, host: str, port: int, rank: int, size: int, timeout: timedelta, *rest: Any
+    ) -> dist.Store:
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            return original(host, port, rank, size, timeout, *rest)
+        return dist.TCPStore(host, port, size, is_master=False, timeout=timeout, use_libuv=False)
+
+    patch(CREATE_STORE, lambda original: functools.partial(create, original))
 
 
 def speed_up_rendezvous(poll_seconds: float) -> None:

@@ -4,7 +4,11 @@ import os
 import socket
 import sys
 
+import psutil
+
 from ddplab.trace.events import Rank
+
+_NO_GPUS = "-1" if sys.platform == "win32" else ""  # Windows drops a variable that is set to ""
 
 
 def environment(rank: Rank, world_size: int, nodes: int, gpus: list[str] | None) -> dict[str, str]:
@@ -27,14 +31,18 @@ def environment(rank: Rank, world_size: int, nodes: int, gpus: list[str] | None)
         "MPLBACKEND": "agg",
     }
     if gpus is not None:
-        placed["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[node * per_node : (node + 1) * per_node])
+        own = gpus[node * per_node : (node + 1) * per_node]
+        placed["CUDA_VISIBLE_DEVICES"] = ",".join(own) or _NO_GPUS
     if interface := _loopback_interface():
         placed |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     return {"OMP_NUM_THREADS": "1", **os.environ, **{k: str(v) for k, v in placed.items()}}
 
 
 def _loopback_interface() -> str | None:
-    if sys.platform == "win32":  # gloo can't choose an interface by name there
+    if sys.platform == "win32":  # gloo knows it by the name that psutil gives, not by `socket`'s
+        for name, addresses in psutil.net_if_addrs().items():
+            if name.isascii() and any(found.address == "127.0.0.1" for found in addresses):
+                return name
         return None
     return "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
 

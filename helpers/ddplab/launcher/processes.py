@@ -4,12 +4,16 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from ddplab.launcher import windows_job
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -25,14 +29,38 @@ def python_running(function: str, *args: str) -> list[str]:
     return [sys.executable, "-P", str(Path(__file__).with_name("entry.py")), function, *args]
 
 
+def without_venv_launcher(
+    command: list[str], environment: Mapping[str, str]
+) -> tuple[list[str], Mapping[str, str]]:
+    """The same command and environment, for a Python that alone holds its stdout and stderr.
+
+    On Windows a venv's python.exe runs the real one as its child, and keeps both open meanwhile.
+    """
+    real = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform != "win32" or real == sys.executable:
+        return command, environment
+    return [real, *command[1:]], {**environment, "__PYVENV_LAUNCHER__": sys.executable}
+
+
+def out_of_reach_of_ctrl_c() -> dict[str, Any]:
+    """`Popen`'s options for a process that an interrupt of its caller must not reach."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
 def die_with_parent() -> None:
     """On Linux, have this process killed when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, 9)
 
 
 def adopt_orphans() -> None:
-    """On Linux, become the parent of any descendant whose own parent dies."""
+    """Keep hold of any descendant whose own parent dies.
+
+    On Linux this process becomes its parent. On Windows it ends when this process does.
+    """
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    windows_job.end_descendants_with_this_process()
 
 
 def stop_preempting() -> None:

@@ -3,17 +3,19 @@
 import itertools
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from ddplab.instrument import torch_private
+from ddplab.instrument import elastic, torch_private
 from ddplab.launcher.spec import LaunchFolder
 from ddplab.trace.events import Rank, Refusal
 
 HOST = "127.0.0.1"
+_STORE_HAS_LIBUV = sys.platform != "win32"
 
 _served: list[dist.Store] = []  # a store serves for as long as it is held
 
@@ -28,9 +30,11 @@ class LoopbackStore:
             _serve(folder)
 
     def port(self) -> str:
-        while not self._folder.port.exists():
+        while True:
+            # On Windows, a file can't be opened while it is being renamed.
+            with suppress(FileNotFoundError, PermissionError):
+                return self._folder.port.read_text()
             time.sleep(0.0005)
-        return self._folder.port.read_text()
 
     def connect(self, proceed: Callable[[int], dist.Store], host: str = HOST) -> dist.Store:
         """The store for one `init_process_group`. `proceed(port)` is PyTorch's own connecting."""
@@ -42,8 +46,18 @@ class LoopbackStore:
         return dist.PrefixStore(f"attempt{next(self._attempts)}", store)
 
 
+def wait_for_all(folder: LaunchFolder, rank: Rank) -> None:
+    """Start together, as forked ranks do, so that a group with a short timeout can be formed."""
+    arrivals = [folder.path / f"arrived{each}" for each in range(folder.load().world_size)]
+    arrivals[rank].touch()
+    while not all(file.exists() for file in arrivals):
+        time.sleep(0.005)
+
+
 def prepare(folder: LaunchFolder, rank: Rank, is_script: bool) -> None:
     """Make `init_process_group` work in this rank, as many times as it is called."""
+    if not _STORE_HAS_LIBUV:
+        elastic.connect_without_libuv()
     store = LoopbackStore(folder, serve=rank == 0)
     # A script that names torchrun's port works there, and so it must here.
     ports = {"29500", os.environ.get("MASTER_PORT")} if is_script else set()
@@ -76,15 +90,26 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 def _serve(folder: LaunchFolder) -> None:
-    # Left to itself TCPStore listens on every interface, so it gets a socket that is bound.
-    listener = socket.create_server(("127.0.0.1", 0), backlog=128)
-    port = listener.getsockname()[1]
+    listener = listen()
     draft = folder.port.with_suffix(".draft")
-    draft.write_text(str(port))
+    draft.write_text(str(listener.getsockname()[1]))
     draft.replace(folder.port)
-    fd = listener.detach()
-    _served.append(
-        dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=fd
-        )
+    _served.append(store_on(listener))
+
+
+def listen() -> socket.socket:
+    """A socket for a store, which left to itself would listen on every interface."""
+    return socket.create_server((HOST, 0), backlog=128)
+
+
+def store_on(listener: socket.socket) -> dist.TCPStore:
+    """A store that takes over this socket, and serves for as long as it is held."""
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        HOST,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=_STORE_HAS_LIBUV,
     )

@@ -54,6 +54,13 @@ def plan(script: Script) -> tuple[LaunchSpec, list[str]]:
             f"the GPUs are simulated, {script.simulated_gpus} a node. Everything runs on the CPU, "
             "so this says nothing about speed or GPU memory."
         )
+    if sys.platform == "win32" and source.has_breakpoint and script.debug_rank is None:
+        notes.append("on Windows a rank has no prompt for pdb. Use --debug-rank, or WSL.")
+    if own_ranks and sys.platform == "win32":
+        raise ValueError(
+            "A script that starts its own ranks can't be watched on Windows. Use WSL, or "
+            "--no-own-ranks if it can also run under torchrun."
+        )
     if own_ranks:
         environments = [_main_environment(script)]
         notes.append(_own_ranks_note(script, source))

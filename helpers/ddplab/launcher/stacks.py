@@ -1,5 +1,6 @@
 """Reading a rank's stack from outside, through faulthandler, which needs no GIL."""
 
+import _thread
 import ast
 import codecs
 import contextlib
@@ -10,7 +11,8 @@ import re
 import signal
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ddplab.launcher.spec import LaunchFolder
@@ -19,6 +21,7 @@ from ddplab.trace.frames import is_hidden
 from ddplab.trace.sites import Sites, library_call
 
 DUMP_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
+_LOOK_SECONDS = 0.1  # between a rank's looks for a request, where there is no such signal
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
@@ -36,15 +39,31 @@ def enable(folder: LaunchFolder, rank: Rank) -> None:
     faulthandler.enable(dumps)
     if DUMP_SIGNAL:
         faulthandler.register(DUMP_SIGNAL, dumps)
+    else:  # unlike a `Thread`, the program never sees it
+        _thread.start_new_thread(_dump_on_request, (_request_file(folder, rank), dumps))
+
+
+def _request_file(folder: LaunchFolder, rank: Rank) -> Path:
+    return folder.stack(rank).with_suffix(".request")
+
+
+def _dump_on_request(request: Path, dumps: int, sleep: Callable[..., None] = time.sleep) -> None:
+    """This needs the GIL, so a rank whose compiled code keeps it gives no stack."""
+    while not request.exists():
+        sleep(_LOOK_SECONDS)  # bound early, since a check may replace `time.sleep`
+    faulthandler.dump_traceback(dumps)
 
 
 def request(folder: LaunchFolder, pids: Mapping[Rank, int]) -> None:
     """Have the ranks dump their stacks, and give them up to a second to do it."""
-    if DUMP_SIGNAL is None or not pids:
+    if not pids:
         return
-    for pid in pids.values():
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, DUMP_SIGNAL)
+    for rank, pid in pids.items():
+        if DUMP_SIGNAL:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, DUMP_SIGNAL)
+        else:
+            _request_file(folder, rank).touch()
     previous = None
     for _ in range(50):
         time.sleep(0.02)

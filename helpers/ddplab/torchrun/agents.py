@@ -13,7 +13,7 @@ from typing import ClassVar
 import psutil
 
 from ddplab.launcher.forked import ForkedProcesses
-from ddplab.launcher.processes import kill_tree
+from ddplab.launcher.processes import kill_tree, out_of_reach_of_ctrl_c
 
 _POLL_SECONDS = 0.02
 _TRACE_SECONDS = 0.1
@@ -46,7 +46,7 @@ class SpawnedAgents:
                 stdin=subprocess.DEVNULL,
                 stdout=fd,
                 stderr=fd,
-                start_new_session=True,
+                **out_of_reach_of_ctrl_c(),
             )
             self.processes.append(agent)
 

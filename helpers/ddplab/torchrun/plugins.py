@@ -1,21 +1,22 @@
 """What `ddplab.torchrun` plugs into torchrun's agent, through torchrun's own entry points."""
 
+import contextlib
 import os
-import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-import torch.distributed as dist
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import create_backend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
 from ddplab.launcher.processes import kill_tree
-from ddplab.torchrun import LOOPBACK, log_file
+from ddplab.launcher.rendezvous import listen, store_on
+from ddplab.torchrun import LOOPBACK, log_file, windows
 
 
 class LoopbackRendezvous(DynamicRendezvousHandler):
@@ -32,16 +33,8 @@ class LoopbackRendezvous(DynamicRendezvousHandler):
         met = super().next_rendezvous()
         if met.rank == 0:
             # A new store each round, so that restarted ranks can't read dead ranks' addresses.
-            listener = socket.create_server((LOOPBACK, 0), backlog=128)
-            port = listener.getsockname()[1]
-            self.served = dist.TCPStore(
-                LOOPBACK,
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )
-            met.store.set("loopback_port", str(port))
+            self.served = store_on(listen())
+            met.store.set("loopback_port", str(self.served.port))
         address = rendezvous.RendezvousStoreInfo(LOOPBACK, int(met.store.get("loopback_port")))
         return rendezvous.RendezvousInfo(met.store, met.rank, met.world_size, address)
 
@@ -52,9 +45,9 @@ def loopback() -> Callable[[rendezvous.RendezvousParameters], rendezvous.Rendezv
 
 
 def _create_handler(params: rendezvous.RendezvousParameters) -> rendezvous.RendezvousHandler:
-    if os.name == "posix":  # elsewhere an orphan isn't given a new parent
-        parent = int(params.config["parent"])
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    if sys.platform == "win32":
+        windows.adapt_agent()
+    threading.Thread(target=_end_with, args=(int(params.config["parent"]),), daemon=True).start()
     backend, store = create_backend(params)
     handler = LoopbackRendezvous.from_backend(
         params.run_id, store, backend, params.min_nodes, params.max_nodes, params.local_addr
@@ -66,8 +59,12 @@ def _create_handler(params: rendezvous.RendezvousParameters) -> rendezvous.Rende
 
 def _end_with(parent: int) -> None:
     """End this agent and its ranks when its parent dies, since a killed kernel can't."""
-    while os.getppid() == parent:
-        time.sleep(0.1)
+    if sys.platform == "win32":  # where an orphan isn't given a new parent
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.1)
     kill_tree(psutil.Process().children())
     os._exit(1)
 

@@ -27,6 +27,8 @@ def require_signals() -> None:
         raise Wrong(
             "this check can't run on Windows.",
             "It kills ranks with signals that Windows doesn't have. Use WSL, Linux or macOS.",
+            "Your answer has not been looked at.",
+            kind="unusable",
         )
 
 

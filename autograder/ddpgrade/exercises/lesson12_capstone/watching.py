@@ -9,7 +9,6 @@ import contextlib
 import hashlib
 import json
 import os
-import signal
 import sys
 import tempfile
 from argparse import Namespace
@@ -32,6 +31,7 @@ from torch.optim.optimizer import (
 from ddpgrade.exercises.lesson12_capstone.original import PIXELS
 from ddpgrade.kit import Answer, plain_data
 from ddpgrade.kit.aliases import rebind
+from ddpgrade.kit.crashes import SIGKILL
 from ddpgrade.kit.training import flat
 from ddplab.instrument.patching import patch
 
@@ -123,6 +123,11 @@ class _Watcher:
         self._samples: list[int] = []
         self._before = torch.empty(0)
         self._folder = args.out.resolve()
+        # Windows can't replace a file that is open, so there our looks and the script's renames
+        # take turns.
+        self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if sys.platform == "win32":
+            self._turn = FileLock(self._folder.with_name("turn.lock"))
         sys.addaudithook(self._audit)
         os.replace, os.rename = self._renaming(os.replace), self._renaming(os.rename)
         patch("torch:save", self._saving)
@@ -143,8 +148,9 @@ class _Watcher:
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._reach("training")
-        self.history.writes.seen |= versions(self._folder)
-        self.history.logged.append(_entries(self._folder / "log.json"))
+        with self._turn:
+            self.history.writes.seen |= versions(self._folder)
+            self.history.logged.append(_entries(self._folder / "log.json"))
         self._before = flat(_parameters(optimizer))
         if not self.history.steps:
             self.history.first_gradient = flat(
@@ -182,7 +188,7 @@ class _Watcher:
 
         def renaming(draft: Any, target: Any, **options: Any) -> None:
             try:
-                with self._writing(target):
+                with self._writing(target), self._turn:
                     rename(draft, target, **options)
             except FileNotFoundError:
                 if not os.path.exists(target):
@@ -243,7 +249,7 @@ class _Watcher:
         draft = kill.note.with_suffix(f".{self._rank}")  # several ranks may be dying
         draft.write_bytes(plain_data.encode((self._rank, self.history)))
         draft.replace(kill.note)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), SIGKILL)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
