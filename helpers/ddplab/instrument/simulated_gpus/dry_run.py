@@ -145,4 +145,5 @@ def _sync_batch_norm(
 def _compile(node: Node, original: Any, *args: Any, **kwargs: Any) -> Any:
     if callers.is_script(sys._getframe(2)):
         node.send(RanUncompiled())
-    return original(*args, **kwargs)
+    # With `fullgraph`, torch 2.12 would warn that nothing was compiled.
+    return original(*args, **kwargs | {"fullgraph": False})
