@@ -63,13 +63,12 @@ def test_a_launch_applies_exactly_the_listed_patches():
         return sorted(applied)
 
     only_for_checks = targets.checks.SIGNATURES.keys() - targets.gpus.SIGNATURES.keys()
-    expected = sorted(
-        SIGNATURES.keys() - only_for_checks - targets.communication.FOR_OUTLINE.keys()
-    )
+    only_at_times = targets.communication.FOR_OUTLINE | targets.launching.FOR_APPLE_GPU
+    expected = sorted(SIGNATURES.keys() - only_for_checks - only_at_times.keys())
     link = ddplab.Link(0, 1e9)
     (in_function,) = ddplab.launch(applied, world_size=1, simulated_gpus=1, link=link).results
     (in_script,) = dry_run(applied, world_size=1).results
-    assert sorted({*in_function, *in_script}) == expected
+    assert sorted({*in_function, *in_script} - targets.launching.FOR_APPLE_GPU.keys()) == expected
 
 
 def test_a_patch_for_a_block_is_undone_however_the_block_ends():
@@ -111,7 +110,7 @@ def test_every_patch_fails_on_a_changed_signature(pretend):
     ignore_arguments = {target for target in SIGNATURES if SIGNATURES[target] == "..."}
     unreadable = {"torch:device", "torch.distributed:init_process_group"}
     gpus = targets.gpus
-    unreadable |= set(gpus.UNREADABLE)
+    unreadable |= {*gpus.UNREADABLE, *targets.launching.FOR_APPLE_GPU}
     assert ignore_arguments <= {
         *gpus.NEED_A_REAL_GPU,
         *gpus.NOT_SIMULATED,
