@@ -106,7 +106,7 @@ def test_which_option_skips_the_buffers_at_construction():
             found.append((net.running_mean.item(), deprecated))
         return found
 
-    assert launch(wrap).results[1] == [(0, False), (0, False), (1, True)]
+    assert launch(wrap).results[1] == [(0, False), (0, False), (1, torch.__version__ >= "2.13")]
 
 
 def test_batch_norm_sees_only_its_ranks_share():
