@@ -11,11 +11,11 @@ from ddplab.instrument.patching import find, patch
 
 def hide() -> None:
     """From now on, PyTorch finds no `mps` in this process. Without one, it changes nothing."""
-    if find("torch:_C._get_accelerator")().type != "mps":
+    built_for = torch.accelerator.current_accelerator()  # which asks no driver
+    if built_for is None or built_for.type != "mps":
         return
     # PyTorch has no setting for it.
-    vars(torch._C).update(
-        _get_accelerator=lambda check=None: torch.device("cpu"), _mps_is_available=lambda: False
-    )
+    patch("torch:_C._get_accelerator", lambda _: lambda check=None: torch.device("cpu"))
+    patch("torch:_C._mps_is_available", lambda _: lambda: False)
     find("torch.backends.mps:is_available.cache_clear")()
     patch("torch.accelerator:current_accelerator", lambda _: lambda check_available=False: None)
