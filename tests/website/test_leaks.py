@@ -89,8 +89,6 @@ def secrets():
 def leaks(site):
     lines, pictures = secrets()
     masters = list(map(master, LESSONS))
-    # The manual has examples of its own, which share single lines with solutions and outputs.
-    manual = letters("".join(page.read_text() for page in REPOSITORY.glob("docs/*.md")))
     found = set()
     for file in (file for file in site.rglob("*") if file.is_file()):
         name = file.relative_to(site).as_posix()
@@ -105,8 +103,9 @@ def leaks(site):
         found |= {(name, "path", path) for path in [str(REPOSITORY)] if f"{path}/" in text}
         squeezed = letters(text)
         shown = {line for line in lines if line in squeezed}
-        allowed = {line for line in shown if name.startswith("docs/") and line in manual}
-        found |= {(name, lines[line], line) for line in shown - allowed}
+        # An example in the manual may happen to share one line with a solution.
+        if not (name.startswith("docs/") and [lines[line] for line in shown] == ["solution"]):
+            found |= {(name, lines[line], line) for line in shown}
     return found
 
 

@@ -91,9 +91,13 @@ def test_a_question_by_drag_click_and_keyboard(site, visit):
     expect(question).to_contain_text("Worked solution")
 
 
-def test_a_finger_drags_and_taps(site, visit):
+def test_a_finger_taps_and_drags(site, visit):
     page = visit(site, FIRST, phone=True)
     question = question_named(page, "backend")
+    option(question, '"gloo"').tap()
+    question.get_by_role("button", name="Run it").tap()
+    expect(question).to_contain_text("Solved on attempt 1 of 3")
+
     blank(question, 1).evaluate(
         "blank => blank.scrollIntoView({block: 'center', behavior: 'instant'})"
     )
@@ -103,10 +107,6 @@ def test_a_finger_drags_and_taps(site, visit):
     for kind, points in {"touchStart": [start], "touchMove": [end], "touchEnd": []}.items():
         screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
     expect(blank(question, 1)).to_have_accessible_name('Blank 1 of 1: "cuda"')
-
-    option(question, '"gloo"').tap()
-    question.get_by_role("button", name="Run it").tap()
-    expect(question).to_contain_text("Solved on attempt 1 of 3")
     assert page.evaluate("document.documentElement.scrollWidth") == 375
 
 

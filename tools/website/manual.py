@@ -7,6 +7,7 @@ from pathlib import Path
 from .lessons import read_notebook
 
 _REGION = re.compile(r"(?ms)^[ \t]*### BEGIN (SOLUTION|HIDDEN TESTS)\n.*?### END \1")
+_NO_SECRET = re.compile(r"(import|from) |\.*$")
 _LEFT_OUT = "...  # from a real lesson, so it is left out here"
 
 
@@ -31,11 +32,10 @@ def _toctree(caption: str, pages: Iterable[str]) -> str:
 
 
 def secret_lines(root: Path) -> set[str]:
-    """The lines of every master's solutions and hidden tests, except for imports."""
+    """The lines of every master's solutions and hidden tests."""
     cells = (cell for path in root.glob("source/*/*.ipynb") for cell in read_notebook(path).cells)
     regions = (region[0] for cell in cells for region in _REGION.finditer(cell.source))
-    lines = {line.strip() for region in regions for line in region.splitlines()[1:-1]}
-    return {line for line in lines if not re.match(r"(import|from) |\.*$", line)}
+    return {line.strip() for region in regions for line in region.splitlines()[1:-1]}
 
 
 def without_secrets(page: str, secrets: Collection[str]) -> str:
@@ -43,7 +43,9 @@ def without_secrets(page: str, secrets: Collection[str]) -> str:
 
     def redacted(region: re.Match[str]) -> str:
         first, *lines, last = region[0].splitlines()
-        if not any(line.strip() in secrets for line in lines):
+        real = [line.strip() in secrets for line in lines if not _NO_SECRET.match(line.strip())]
+        # An invented solution may share a line with a real one, as two all-reduces do.
+        if not any(real) or (region[1] == "SOLUTION" and sum(real) < len(real) / 2):
             return region[0]
         return "\n".join([first, first.partition("#")[0] + _LEFT_OUT, last])
 
