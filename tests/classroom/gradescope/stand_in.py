@@ -82,7 +82,7 @@ def seen_by_student(results):
     assert results["stdout_visibility"] == "hidden"
     shown = [test for test in results["tests"] if test["visibility"] == "visible"]
     total = results["score"] if shown == results["tests"] else None
-    return json.dumps([total, results["output"], shown], ensure_ascii=False)
+    return json.dumps([total, results["output"], shown, results["extra_data"]], ensure_ascii=False)
 
 
 def scores(results):

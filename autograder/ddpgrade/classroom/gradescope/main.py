@@ -79,10 +79,9 @@ def _self_test(results: Results) -> str | None:
     """Print how the master did. Returns the reason to fail the image's build, if there is one."""
     for test in results["tests"]:
         print(f"{test['name']}: {test['output']}")
-    status = results["extra_data"]
-    if status.get("all_passed"):
+    if all(test.get("status") != "failed" for test in results["tests"]):
         print(f"The master passes. Set Autograder Points to {results['score']:g}.")
-    elif status.get("cause") in (Cause.TIME, Cause.MEMORY):
+    elif results["extra_data"].get("cause") in (Cause.TIME, Cause.MEMORY):
         # The machine that builds the image isn't the container that the instructor chose.
         print("The master could not be tried here. Upload it with Test Autograder.")
     else:

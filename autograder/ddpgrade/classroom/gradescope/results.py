@@ -93,8 +93,7 @@ def graded(
         entries.append(_entry("Notes on hidden tests", "\n".join(held_back), "after_published"))
 
     score = round(sum(test.score for test in tests) * scale, 9)
-    full = all(test.passed for test in tests)
-    return _results(score, lines, entries, {"status": "graded", "all_passed": full})
+    return _results(score, lines, entries, {"status": "graded"})
 
 
 def not_graded(cause: Cause, reason: str = "", *, for_instructor: str = "") -> Results:
