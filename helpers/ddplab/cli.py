@@ -32,7 +32,7 @@ Course = Annotated[
 def main(context: typer.Context) -> None:
     """Learn PyTorch DistributedDataParallel in JupyterLab, on real processes, without a GPU."""
     # Into a pipe or a file, Windows writes in a code page, which lacks most characters.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     if context.invoked_subcommand == "run" and (
         note := torch_versions.note(torch_versions.installed())

@@ -40,10 +40,11 @@ def execute(
         closing(LiveStatus()) as status,
     ):
         folder = LaunchFolder(Path(path).absolute())
+        entry = "run_like_spare" if method == "spare" else "run_spawned"
         ranks = (
             ForkedProcesses("ddplab.launcher.worker", folder.path)
             if method == "fork"
-            else SpawnedRanks(folder, [spare.watchdog for spare in spares])
+            else SpawnedRanks(folder, [spare.watchdog for spare in spares], entry)
         )
         folder.save(replace(spec, began=time.time()))
         supervisor = Supervisor(spec, folder, outputs, status)

@@ -18,6 +18,8 @@ _PACKAGES = sysconfig.get_path("platlib")
 _NOISE = re.compile(
     # PyTorch asks DNS for the name of the loopback address, only to log it, and warns when offline.
     rb"\[W[^\]\n]*\] \[c10d\] The hostname of the client socket .*\n"
+    # On Windows it warns that IPv6 doesn't reach that address, and then connects by IPv4.
+    rb"|\[W[^\]\n]*\] \[c10d\] The client socket has failed .*\(system error: 100(49|51) .*\n"
     # In torch 2.10, gloo announces every new group.
     rb"|\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number .*\n"
 )

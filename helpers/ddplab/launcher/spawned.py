@@ -36,15 +36,18 @@ class Watchdog:
         environment: Mapping[str, str],
         cwd: str | None = None,
     ) -> None:
+        command, environment = processes.without_venv_launcher(
+            processes.python_running(WATCHDOG, f"ddplab.launcher.worker:{entry}"), environment
+        )
         self.process = subprocess.Popen(
-            processes.python_running(WATCHDOG, f"ddplab.launcher.worker:{entry}"),
+            command,
             stdin=subprocess.PIPE,
             stdout=events,
             stderr=output,
             bufsize=0,
             cwd=cwd,
             env=environment,
-            start_new_session=True,
+            **processes.out_of_reach_of_ctrl_c(),
         )
         assert self.process.stdin
         self.stdin = self.process.stdin
@@ -71,7 +74,10 @@ class Watchdog:
 class SpawnedRanks:
     """One launch's ranks, each under a watchdog. The first are those that were `started` ahead."""
 
-    def __init__(self, folder: LaunchFolder, started: Sequence[Watchdog] = ()) -> None:
+    def __init__(
+        self, folder: LaunchFolder, started: Sequence[Watchdog] = (), entry: str = "run_spawned"
+    ) -> None:
+        self._entry = entry
         self._folder = folder
         self._watchdogs = list(started)
 
@@ -79,7 +85,7 @@ class SpawnedRanks:
         """`pipes` has a pair, for events and for output, for each rank that is yet to start."""
         environments = self._folder.load().environments[len(self._watchdogs) :]
         for (events, output), environment in zip(pipes, environments, strict=True):
-            self._watchdogs.append(Watchdog("run_spawned", events, output, environment))
+            self._watchdogs.append(Watchdog(self._entry, events, output, environment))
         for rank, watchdog in enumerate(self._watchdogs):
             watchdog.assign(self._folder, rank)
 

@@ -18,6 +18,7 @@ from ddplab.instrument.endings import ending_of
 from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.watching import watching
 from ddplab.launcher import (
+    apple_gpu,
     children,
     debugging,
     interpreter,
@@ -48,13 +49,23 @@ def run_spare() -> NoReturn:
     os.dup2(2, 1)
     preloading.preload()
     os.write(events_fd, str(os.getpid()).encode())
-    _run_assigned(events_fd)
+    _run_assigned(events_fd, together=True)
 
 
-def _run_assigned(events_fd: int) -> NoReturn:
+def run_like_spare() -> NoReturn:
+    """The same for one that no spare was there for. It loads as much, outside the time limit."""
+    events_fd = os.dup(1)
+    os.dup2(2, 1)
+    preloading.preload()
+    _run_assigned(events_fd, together=True)
+
+
+def _run_assigned(events_fd: int, together: bool = False) -> NoReturn:
     if not (assignment := sys.stdin.readline()):  # the watchdog is gone
         os._exit(1)
     folder, rank = json.loads(assignment)
+    if together:
+        rendezvous.wait_for_all(LaunchFolder(Path(folder)), rank)
     run(Path(folder), rank, events_fd, output_fd=2)
 
 
@@ -128,6 +139,7 @@ def set_up_process(spec: LaunchSpec, folder: LaunchFolder, rank: Rank) -> None:
         os.environ["TMPDIR"] = tempfile.tempdir = str(folder.path)
         # What it starts stays its own while it lives, and no other launch takes it for a stray.
         processes.adopt_orphans()
+        apple_gpu.hide()
         if os.environ.get("PYTHONBREAKPOINT") is None:
             sys.breakpointhook = debugging.refuse_breakpoint
     else:
