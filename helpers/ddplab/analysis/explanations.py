@@ -13,6 +13,7 @@ _ASKS_FOR_GPU = (
     "_cuda_setDevice",
     "Found no NVIDIA driver",
     "No CUDA GPUs",
+    "no CUDA-capable device",
     "without ATen_cuda library",
     "Cannot access accelerator device",
     "Tried to instantiate dummy base class",
