@@ -47,8 +47,7 @@ class Gradescope:
         subprocess.run(["chmod", "-R", "a+rwX", self.root], check=True)
 
     def set_up(self):
-        # Nothing listens on that port.
-        settings = [f"PYTHON={sys.executable}", "TORCH_INDEX=http://127.0.0.1:9", "PIP_NO_INDEX=1"]
+        settings = [f"PYTHON={sys.executable}", "PIP_NO_INDEX=1"]
         return self.run("env", *settings, "bash", "source/setup.sh")
 
     def submit(self, folder, capabilities=DOCKERS):

@@ -5,8 +5,8 @@ umask 022 # students' code runs as another user, who has to read Python
 
 version=@PYTHON@
 torch=@TORCH@
-# If TORCH_INDEX is set and empty, torch comes from pip's usual index.
-index=${TORCH_INDEX-}
+# An index to take torch from. If there is none, uv knows where PyTorch keeps its CPU builds.
+index=${TORCH_INDEX:-}
 python=${PYTHON:-python$version}
 source=/autograder/source
 home=/opt/ddpgrade
@@ -28,9 +28,16 @@ pip_install() {
     "$home/venv/bin/python" -m pip install --no-cache-dir --disable-pip-version-check "$@"
 }
 
-if [ -n "$index" ] && ! pip_install --no-deps --retries 1 --timeout 15 --index-url "$index" "$torch"; then
-    echo "$index didn't supply $torch. pip's usual index may bring a CUDA build of several GB."
-fi
+install_torch() {
+    if [ -n "$index" ]; then
+        pip_install --no-deps --retries 1 --timeout 15 --index-url "$index" "$torch"
+    else
+        pip_install uv && UV_HTTP_RETRIES=1 "$home/venv/bin/python" -m uv pip install --no-cache \
+            --python "$home/venv/bin/python" --no-deps --torch-backend cpu "$torch"
+    fi
+}
+
+install_torch || echo "$torch comes from pip's usual index, perhaps as a CUDA build of several GB."
 wanted=("$torch" "$source"/ddplab-*.whl --requirement "$source/requirements.txt")
 if ! pip_install --constraint "$source/constraints.txt" "${wanted[@]}"; then
     echo "The versions of the machine that wrote this zip can't be installed. pip chooses others."
