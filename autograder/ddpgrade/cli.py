@@ -2,6 +2,7 @@
 
 # nbgrader takes a second to import, so each command imports what it needs and --help stays quick.
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from enum import StrEnum
@@ -318,6 +319,8 @@ def _choose_isolation(course: "Course", no_sandbox: bool, separate_user: bool) -
     """Apply the two options, and say what is left open if the isolation isn't bubblewrap's."""
     from ddpgrade.classroom.autograde.sandbox import Sandbox
 
+    if sys.platform == "win32":
+        raise OSError("Grading can't run on Windows. Use WSL, or a Linux machine.")
     if no_sandbox and separate_user:
         raise typer.BadParameter("Give only one of --no-sandbox and --separate-user.")
     if no_sandbox or separate_user:

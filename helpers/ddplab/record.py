@@ -48,7 +48,7 @@ def main() -> None:
     try:
         command = parse(sys.argv[1:])
         if sys.platform == "win32":
-            raise ValueError("Recording needs Linux or macOS.")
+            raise ValueError("Recording needs Linux or macOS. On Windows, use WSL.")
         recording = Recording(command.folder, identity(os.environ))
     except (ValueError, OSError) as error:
         reason = f"Can't record there: {error}" if isinstance(error, OSError) else error
