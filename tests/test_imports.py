@@ -68,7 +68,7 @@ DISTRIBUTIONS = {
 }
 # Commands, plugins and type stubs, and ipywidgets, which a test's notebook imports.
 NEVER_IMPORTED = {"build", "ipywidgets", "mypy", "nbval", "pytest-xdist", "ruff", "types-psutil"}
-NEVER_IMPORTED |= {"types-openpyxl"}
+NEVER_IMPORTED |= {"furo", "myst-nb", "types-openpyxl"}
 
 
 def names(requirements):
@@ -76,8 +76,9 @@ def names(requirements):
 
 
 RUNTIME = names(PROJECT["dependencies"])
-DEV, BENCH, LIBRARIES = (
-    names(PROJECT["optional-dependencies"][extra]) for extra in ("dev", "bench", "libraries")
+DEV, BENCH, LIBRARIES, SITE = (
+    names(PROJECT["optional-dependencies"][extra])
+    for extra in ("dev", "bench", "libraries", "site")
 )
 
 
@@ -91,7 +92,7 @@ def libraries(*patterns):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 found.add(node.module.partition(".")[0])
     ours = {path.stem for path in [*REPOSITORY.iterdir(), *REPOSITORY.glob("benchmarks/*.py")]}
-    ours.add("mutation")  # tools/mutants.py imports it from its own folder
+    ours |= {"mutation", "website"}  # the tools import these from their own folder
     found -= {*sys.stdlib_module_names, *MODULES, *ours}
     return {canonicalize_name(DISTRIBUTIONS.get(name, name)) for name in found}
 
@@ -105,6 +106,7 @@ def test_the_packages_declare_just_what_they_import():
 def test_the_extras_declare_just_what_tests_tools_and_benchmarks_add():
     assert libraries("tests/**/*.py", "tools/**/*.py") - RUNTIME | NEVER_IMPORTED == DEV | LIBRARIES
     assert libraries("benchmarks/**/*.py") - RUNTIME == BENCH
+    assert libraries("tools/website/*.py") - RUNTIME | {"furo", "myst-nb"} == SITE
 
 
 def test_every_dependency_is_pinned_within_its_range():

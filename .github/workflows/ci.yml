@@ -34,7 +34,7 @@ jobs:
           - { os: macos-15, scripts: .venv/bin }
           - { os: windows-2025, scripts: .venv/Scripts }
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 45
     defaults:
       run:
         shell: bash

@@ -17,9 +17,6 @@ jobs:
   build:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
-    env:
-      # Set this repository variable to PyTorch's CPU index to skip the CUDA build's gigabytes.
-      TORCH_INDEX: ${{ vars.TORCH_INDEX }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -36,7 +33,7 @@ jobs:
       - run: make site
       - name: Search the pages for solutions, and try them in a browser
         run: |
-          make .venv/dev.stamp
+          python tools/install.py dev
           .venv/bin/python -m pytest tests/website/test_leaks.py tests/website/test_pages.py
         env:
           DDPLAB_SITE: site
