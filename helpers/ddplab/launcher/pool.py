@@ -19,7 +19,7 @@ from ddplab.launcher.capacity import capacity
 from ddplab.launcher.spare import Spare
 
 SIZE_VARIABLE = "DDPLAB_SPARE_RANKS"
-BYTES_EACH = 250_000_000  # with its watchdog
+BYTES_EACH = 260_000_000  # with its watchdog
 _SHARE_OF_MEMORY = 1 / 4
 _MOST = 14  # what the hungriest check of the first lessons uses
 _BYTES_LEFT_FREE = 1_000_000_000
