@@ -82,14 +82,15 @@ def time_checks() -> None:
 
 
 def run_lesson(master: Path) -> None:
-    """Run All, in a kernel that is driven as JupyterLab drives it."""
+    """Run All without the hidden tests, in a kernel that is driven as JupyterLab drives it."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = shutil.copytree(master.parent, Path(temporary, master.stem))
         manager, client = start_new_kernel(cwd=str(folder))
         began, failed = time.perf_counter(), 0
         for cell in nbformat.read(master, 4).cells:
             if cell.cell_type == "code":
-                reply = client.execute_interactive(cell.source, output_hook=lambda _: None)
+                visible = cell.source.partition("### BEGIN HIDDEN TESTS")[0]
+                reply = client.execute_interactive(visible, output_hook=lambda _: None)
                 if reply["content"]["status"] != "ok":
                     print(f"{cell.id}: {reply['content'].get('evalue')}")
                     failed += 1
