@@ -4,7 +4,7 @@
     sbatch train.sbatch --device=cuda                      on a Slurm cluster
 
 Replace `make_dataset`, `make_model` and the loss with your own. It neither evaluates nor resumes:
-add your code from lessons 5 and 7 where the comments say. It has been tested on CPUs only.
+add your code from lessons 5 and 7 where the comments say. It has been tested on CPUs and one GPU.
 """
 
 import argparse
