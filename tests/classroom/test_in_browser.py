@@ -9,7 +9,7 @@ import pytest
 from nbgrader.utils import get_username
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.conftest import BROWSERS
+from tests.browser.chromium import BROWSERS
 from tests.browser.lab import PATIENCE, serving
 from tests.classroom.rosters import CANVAS, enrol, zipped
 from tests.classroom.tiny_course import (

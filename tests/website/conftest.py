@@ -1,7 +1,6 @@
 """Built sites, and a browser that may ask for nothing outside them."""
 
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -11,9 +10,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.conftest import BROWSERS
+from tests.browser.chromium import chromium
 from tests.browser.lab import PATIENCE
 from tests.masters.lessons import REPOSITORY
 from tests.website.small_course import write_course
@@ -40,18 +38,10 @@ def small_site(tmp_path_factory):
     return folder / "site"
 
 
-# Not for the session: while Playwright lives, its event loop stops other tests from running theirs.
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        message = f"the browser tests need one of {', '.join(BROWSERS)} on PATH"
-        (pytest.fail if os.environ.get("DDPLAB_NO_SKIPS") else pytest.skip)(message)
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
+    with chromium() as browser:
         yield browser
-        browser.close()
 
 
 class QuietHandler(SimpleHTTPRequestHandler):
