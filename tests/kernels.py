@@ -1,9 +1,12 @@
 """A real Jupyter kernel, driven as JupyterLab drives it."""
 
+import os
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
 
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 
 @dataclass
@@ -42,10 +45,18 @@ class Kernel:
 
 
 @contextmanager
-def kernel_in(folder):
-    manager, client = start_new_kernel(cwd=str(folder), startup_timeout=120)
-    try:
-        yield Kernel(manager, client)
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+def kernel_in(folder, *, env=None, **settings):
+    """On Unix sockets: a TCP port that Jupyter picks can be taken before the kernel binds it."""
+    with TemporaryDirectory() as sockets:  # a test's own folder is too deep for a socket's name
+        if sys.platform != "win32":
+            settings |= {"transport": "ipc", "ip": f"{sockets}/kernel"}
+        manager = KernelManager(**settings)
+        manager.start_kernel(cwd=str(folder), env=env or os.environ)
+        client = manager.client()
+        try:
+            client.start_channels()
+            client.wait_for_ready(timeout=120)
+            yield Kernel(manager, client)
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)

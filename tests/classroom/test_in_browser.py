@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 from nbgrader.utils import get_username
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.browser.chromium import BROWSERS
+from tests.browser.chromium import chromium
 from tests.browser.lab import PATIENCE, serving
 from tests.classroom.rosters import CANVAS, enrol, zipped
 from tests.classroom.tiny_course import (
@@ -27,12 +27,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        pytest.skip(f"needs one of {', '.join(BROWSERS)} on PATH")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+    with chromium() as started:
+        yield started
 
 
 @contextlib.contextmanager

@@ -5,15 +5,13 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
 import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import KernelManager
 
-from tests.kernels import Kernel
+from tests.kernels import kernel_in
 from tests.masters.lessons import REPOSITORY
 
 PINS = Path(__file__).with_name("runtime.txt")
@@ -49,25 +47,15 @@ def versions(python):
     return {each["name"].lower(): each["version"] for each in listed}
 
 
-@contextmanager
 def colab_kernel(python, folder, *options):
     spec = folder.parent / "kernels" / "colab" / "kernel.json"
     spec.parent.mkdir(parents=True, exist_ok=True)
     argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}", *options]
     spec.write_text(json.dumps({"argv": argv, "display_name": "Colab", "language": "python"}))
     specs = KernelSpecManager(kernel_dirs=[str(spec.parents[1])])
-    manager = KernelManager(kernel_name="colab", kernel_spec_manager=specs)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env |= {"COLAB_RELEASE_TAG": "test", "PATH": f"{python.parent}{os.pathsep}{os.defpath}"}
-    manager.start_kernel(cwd=str(folder), env=env)
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(timeout=120)
-        yield Kernel(manager, client)
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+    return kernel_in(folder, env=env, kernel_name="colab", kernel_spec_manager=specs)
 
 
 def run_cell(kernel, cell):

@@ -184,17 +184,23 @@ def test_torchrun_never_restarts_by_default():
     assert get_args_parser().get_default("max_restarts") == 0
 
 
-# The restarted ranks take turns at being late, so that each in turn looks for the other too soon.
+# Of two ranks, gloo has the one with the higher address connect to the other, and on one address
+# their random ports decide. So rank 1 gets the higher address, and rank 0 restarts late.
 RESTARTING = """
-import datetime, os, signal, time
+import datetime, os, pathlib, signal, time
 import torch.distributed as dist
 
 restarts, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
-if restarts and rank == restarts % 2:
+os.environ["GLOO_SOCKET_IFNAME"] = f"lo:{rank}"
+if restarts:
+    pathlib.Path(f"restarted-{rank}").touch()
+if restarts and rank == 0:
+    while not os.path.exists("restarted-1"):
+        time.sleep(0.1)
     time.sleep(5)
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
 dist.barrier()
-if restarts < 2 and rank == 1:
+if not restarts and rank == 1:
     os.kill(os.getpid(), signal.SIGKILL)
 dist.barrier()
 dist.destroy_process_group()
@@ -202,8 +208,11 @@ dist.destroy_process_group()
 IN_A_NETWORK_OF_ITS_OWN = """
 import fcntl, os, socket, struct, sys
 
-SIOCSIFFLAGS, UP = 0x8914, 1
+SIOCSIFFLAGS, SIOCSIFADDR, UP = 0x8914, 0x8916, 1
 fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP))
+for name, address in [(b"lo:0", "127.0.0.2"), (b"lo:1", "127.0.0.3")]:
+    request = struct.pack("16sH2x4s16x", name, socket.AF_INET, socket.inet_aton(address))
+    fcntl.ioctl(socket.socket(), SIOCSIFADDR, request)
 os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *sys.argv[1:]])
 """
 
@@ -216,14 +225,13 @@ def test_stock_torchrun_restarts_reliably_only_with_a_new_store(new_store, tmp_p
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("needs a network namespace")
     (tmp_path / "train.py").write_text(RESTARTING)
-    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=2"]
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
     job = subprocess.run(
         [*unshare, sys.executable, "-c", IN_A_NETWORK_OF_ITS_OWN, *options, "train.py"],
         cwd=tmp_path,
         env={
             **os.environ,
             "TMPDIR": str(tmp_path),
-            "GLOO_SOCKET_IFNAME": "lo",
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": str(int(new_store)),
         },
         capture_output=True,
@@ -231,4 +239,4 @@ def test_stock_torchrun_restarts_reliably_only_with_a_new_store(new_store, tmp_p
         timeout=300,
     )
     assert ("connectFullMesh failed" in job.stderr) != new_store, job.stderr
-    assert job.returncode == 0 or not new_store, job.stderr
+    assert (job.returncode == 0) == new_store, job.stderr
