@@ -64,6 +64,14 @@ def test_a_right_answer_passes_at_other_sizes(exercise, answer, capsys):
     assert "passed on 1 and 6 ranks" in capsys.readouterr().out
 
 
+def test_the_solution_is_alone_in_a_shell_that_salloc_opens():
+    (cell,) = (cell for cell in master("08_multi_node").cells if cell.id == "find_identity")
+    exec(cell.source, namespace := {})
+    job = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "4"}
+    assert namespace["find_identity"](job | {"SLURM_STEP_ID": "4294967290"}) == (0, 0, 1)
+    assert namespace["find_identity"](job | {"SLURM_STEP_ID": "0"}) == (0, 0, 4)
+
+
 FETCH_WITH_A_HELPER = """
 from os import getenv
 
