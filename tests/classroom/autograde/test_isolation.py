@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -146,6 +147,15 @@ def test_without_bubblewrap_nothing_is_run_unless_asked(tmp_path, monkeypatch):
     assert done.exit_code == 1
     assert "bwrap is not on PATH" in done.stderr and "--no-sandbox" in done.stderr
     assert "--separate-user" in done.stderr
+    assert not (course / "autograded").exists()
+
+
+def test_on_windows_nothing_is_run_and_wsl_is_named(tmp_path, monkeypatch):
+    course = ready_course(tmp_path / "course")
+    hand_in(course, "ada", RIGHT)
+    monkeypatch.setattr("ddpgrade.cli.sys", SimpleNamespace(platform="win32"))
+    done = ddpgrade(course, "grade", LESSON, "--no-sandbox")
+    assert done.exit_code == 1 and "Use WSL" in done.stderr
     assert not (course / "autograded").exists()
 
 
