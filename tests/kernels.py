@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
 
 from jupyter_client.manager import KernelManager
+from nbclient import NotebookClient
+from traitlets.config import Config
 
 
 @dataclass
@@ -45,12 +47,23 @@ class Kernel:
 
 
 @contextmanager
+def unix_sockets():
+    """A kernel's config. A TCP port that Jupyter picks can be taken before the kernel binds it."""
+    with TemporaryDirectory() as folder:  # a test's own folder is too deep for a socket's name
+        sockets = {"transport": "ipc", "ip": f"{folder}/kernel"}
+        yield Config(KernelManager=Config({} if sys.platform == "win32" else sockets))
+
+
+def run_all(notebook, folder):
+    """Fill in the notebook's outputs, going on after errors."""
+    with unix_sockets() as config:
+        NotebookClient(notebook, config=config, allow_errors=True).execute(cwd=folder)
+
+
+@contextmanager
 def kernel_in(folder, *, env=None, **settings):
-    """On Unix sockets: a TCP port that Jupyter picks can be taken before the kernel binds it."""
-    with TemporaryDirectory() as sockets:  # a test's own folder is too deep for a socket's name
-        if sys.platform != "win32":
-            settings |= {"transport": "ipc", "ip": f"{sockets}/kernel"}
-        manager = KernelManager(**settings)
+    with unix_sockets() as config:
+        manager = KernelManager(config=config, **settings)
         manager.start_kernel(cwd=str(folder), env=env or os.environ)
         client = manager.client()
         try:

@@ -7,10 +7,10 @@ import shutil
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.compatibility import released
 from tests.compatibility.released import CONFIG, FIRST, REPOSITORY, load, run
+from tests.kernels import run_all
 
 POINTS = load("expected.json")["points"]
 # These also run their demonstrations, which use launch, torchrun and the plots.
@@ -39,7 +39,7 @@ def test_a_solved_lesson_earns_the_same_in_every_test_cell(files, tmp_path, less
 def test_the_welcome_notebook_runs(files, tmp_path):
     folder = shutil.copytree(files / "student", tmp_path / "student")
     notebook = nbformat.read(folder / "Welcome.ipynb", 4)
-    NotebookClient(notebook, allow_errors=True).execute(cwd=folder)
+    run_all(notebook, folder)
     assert errors(notebook) == []
     (magic,) = (cell for cell in notebook.cells if cell.source.startswith("%%ranks"))
     assert "rank 1" in str(magic.outputs)

@@ -4,8 +4,8 @@ import shutil
 
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
+from tests.kernels import run_all
 from tests.masters.lessons import REPOSITORY, code_cells, master
 from tests.website.small_course import answer, code
 from tools.website.dependence import dependent_cells
@@ -52,7 +52,7 @@ def printed(cell):
 def test_what_is_kept_is_what_a_student_sees_with_nothing_solved(lesson, tmp_path):
     folder = shutil.copytree(REPOSITORY / "notebooks" / lesson, tmp_path / lesson)
     unsolved = nbformat.read(folder / f"{lesson}.ipynb", 4)
-    NotebookClient(unsolved, allow_errors=True, resources={"metadata": {"path": folder}}).execute()
+    run_all(unsolved, folder)
     seen = {cell.id: cell for cell in code_cells(unsolved)}
     solved = master(lesson)
     withheld = dependent_cells(solved.cells)
