@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import sys
 
 
 def preload(*modules: str) -> None:
@@ -17,5 +18,7 @@ def preload(*modules: str) -> None:
             importlib.import_module(module)
     for watched in (targets.communication, targets.training, targets.data):
         patching.check_ahead(watched.SIGNATURES)
+    # Each rank empties it, and freeing inherited entries would take a tenth of a launch.
+    sys.path_importer_cache.clear()
     gc.freeze()
     gc.enable()
