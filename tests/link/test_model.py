@@ -99,6 +99,19 @@ def test_a_root_that_is_done_first_does_not_wait_for_the_last_rank():
     assert not bookings.ends
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_withdrawn_arrival_counts_for_nothing(order):
+    bookings, shares = Bookings(), [share_of("barrier", rank, [0, 1], 0) for rank in (0, 1)]
+    for rank in order:
+        bookings.arrive(FLAT, 0, 2, shares[rank], 0)
+    bookings.withdraw(0, shares[1], 0)
+    bookings.arrive(FLAT, 0, 2, shares[1], 10)
+    assert [bookings.leave(FLAT, 0, share, 10) for share in shares] == [12, 12]
+    bookings.arrive(FLAT, 1, 2, shares[0], 20)
+    bookings.withdraw(1, shares[0], 20)
+    assert (bookings.begun, bookings.ends, bookings.unread) == ({}, {}, {})
+
+
 def test_the_file_may_hold_less_than_before(tmp_path):
     one, other = SharedBookings(tmp_path / "file"), SharedBookings(tmp_path / "file")
     with one.locked() as bookings:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddplab import Link, launch
 from ddplab.compute import EmulatedCompute
+from ddplab.instrument.link import EmulatedLink
 from tests.launcher.scripts import JOIN, reported
 from tests.programs import failure
 
@@ -128,6 +129,34 @@ def test_ddps_own_buckets_queue_on_the_link():
         buckets = calls[-4:]
         assert [call.bytes for call in buckets] == [10_000] * 4
         assert buckets[-1].end - buckets[0].start >= 4 * 0.01
+
+
+def test_calls_queue_although_a_peer_is_held_up_just_after_making_them():
+    def queued():
+        if dist.get_rank() == 0:
+            delayed = EmulatedLink._delayed
+            EmulatedLink._delayed = lambda *args: time.sleep(0.02) or delayed(*args)
+        began = time.monotonic()
+        for handle in [dist.all_reduce(torch.ones(2500), async_op=True) for _ in range(3)]:
+            handle.wait()
+        return time.monotonic() - began
+
+    assert min(launch(queued, link=Link(0, 1e5)).results) >= 3 * 0.1
+
+
+def test_a_call_that_pytorch_refuses_leaves_the_ranks_in_step():
+    def after_a_refusal():
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="invalid root rank"):
+                dist.group.WORLD.broadcast(torch.ones(1), 7)
+        dist.barrier()
+        made = time.monotonic()
+        dist.broadcast(torch.ones(2500), src=0)
+        return made, time.monotonic()
+
+    run = launch(after_a_refusal, link=Link(0, 1e5), diagnose=False)
+    made, ended = zip(*run.results, strict=True)
+    assert ended[1] >= made[0] + 0.1
 
 
 @pytest.mark.slow

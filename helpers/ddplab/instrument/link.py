@@ -38,7 +38,7 @@ class _Transfer:
     tag: int
     share: Share
     began: float
-    key: Hashable = None
+    key: tuple[Hashable, int] | None = None  # a kind of call, and this one's number
 
 
 class EmulatedLink:
@@ -61,14 +61,19 @@ class EmulatedLink:
 
         @hidden
         def carry(keys: Any, *args: Any) -> Any:
-            transfer = self._describe(name, dict(zip(parameters, args, strict=False)))
-            # Booked only afterwards, since PyTorch may refuse the call.
-            return self._delayed(transfer, redispatch(keys, *args))
+            # Booked first, since a peer's real call can end as soon as this one is made.
+            transfer = self._begin(name, dict(zip(parameters, args, strict=False)))
+            try:
+                result = redispatch(keys, *args)
+            except Exception:  # PyTorch has refused it
+                self._withdraw(transfer)
+                raise
+            return self._delayed(transfer, result)
 
         return carry
 
     @torch_private.outside_dynamo
-    def _describe(self, name: str, arguments: dict[str, Any]) -> _Transfer:
+    def _begin(self, name: str, arguments: dict[str, Any]) -> _Transfer:
         process_group = torch_private.unbox_group(arguments["process_group"])
         members = tuple(dist.get_process_group_ranks(process_group))
         group = Group(process_group.group_name, members)
@@ -81,13 +86,14 @@ class EmulatedLink:
         op, peer = call["op"], call["peer"]
         pieces = operators.all_to_all_pieces(name, arguments, len(members))
         share = share_of(op, self._rank, members, call["bytes"], peer, pieces)
-        return _Transfer(group, op, peer, call["tag"], share, time.monotonic())
+        transfer = _Transfer(group, op, peer, call["tag"], share, time.monotonic())
+        if op != "recv" or peer is not None:
+            self._book(transfer)
+        return transfer
 
     @torch_private.outside_dynamo
     def _delayed(self, transfer: _Transfer, result: Any) -> Any:
         """The operator's result, with a handle that is complete only when the link has finished."""
-        if transfer.op != "recv" or transfer.peer is not None:
-            self._book(transfer)
         boxed = result[-1] if isinstance(result, tuple) else result
         if boxed is None:  # a monitored barrier, which has blocked already
             self._sleep_out(transfer)
@@ -107,6 +113,13 @@ class EmulatedLink:
             self._counts[kind] += 1
             transfer.key = kind, self._counts[kind]
             bookings.arrive(self._network, transfer.key, ranks, transfer.share, transfer.began)
+
+    @torch_private.outside_dynamo
+    def _withdraw(self, transfer: _Transfer) -> None:
+        if transfer.key:
+            with self._bookings.locked() as bookings:
+                self._counts[transfer.key[0]] -= 1
+                bookings.withdraw(transfer.key, transfer.share, transfer.began)
 
     def _sleep_out(self, transfer: _Transfer) -> None:
         with self._bookings.locked() as bookings:

@@ -50,33 +50,42 @@ class Bookings:
     """The calls that are under way. A call's `key` is the same on all of its ranks."""
 
     free_at: dict[Port, float] = field(default_factory=dict)
-    # For a call that some ranks have made: how many, when the latest did, and their flows.
-    begun: dict[Hashable, tuple[int, float, list[Flow]]] = field(default_factory=dict)
+    # For each rank that has made a call: when it did, and its flows.
+    begun: dict[Hashable, list[tuple[float, list[Flow]]]] = field(default_factory=dict)
     ends: dict[Hashable, float] = field(default_factory=dict)
     unread: dict[Hashable, int] = field(default_factory=dict)
 
     def arrive(self, network: Network, key: Hashable, ranks: int, own: Share, now: float) -> None:
         """One of a call's `ranks` has made it."""
         self.unread.setdefault(key, ranks)
-        arrived, latest, flows = self.begun.pop(key, (0, now, []))
-        arrived, latest, flows = arrived + 1, max(latest, now), flows + own.flows
-        if arrived < ranks:
-            self.begun[key] = arrived, latest, flows
+        self.begun.setdefault(key, []).append((now, own.flows))
+        if len(self.begun[key]) < ranks:
             return
-        seconds, ports = network.cost(own.rounds, flows)
+        seconds, ports = network.cost(own.rounds, self._flows(key))
+        latest = max(made for made, _ in self.begun[key])
         start = max([latest, *(self.free_at.get(port, latest) for port in ports)])
         self.ends[key] = start + seconds
         self.free_at.update(dict.fromkeys(ports, start + seconds))
+
+    def withdraw(self, key: Hashable, own: Share, made: float) -> None:
+        """Take back an arrival. The other ranks' call then waits for this rank's next one."""
+        self.begun[key].remove((made, own.flows))
+        self.ends.pop(key, None)
+        if not self.begun[key]:
+            del self.begun[key], self.unread[key]
 
     def leave(self, network: Network, key: Hashable, own: Share, now: float) -> float:
         """When the call ends, for a rank whose real transfer is over."""
         if (end := self.ends.get(key)) is None:
             # A broadcast's root can be done before the last rank has come. It isn't made to wait.
-            end = now + network.cost(own.rounds, self.begun[key][2])[0]
+            end = now + network.cost(own.rounds, self._flows(key))[0]
         self.unread[key] -= 1
         if not self.unread[key]:
-            del self.unread[key], self.ends[key]
+            del self.unread[key], self.begun[key], self.ends[key]
         return end
+
+    def _flows(self, key: Hashable) -> list[Flow]:
+        return [flow for _, flows in self.begun[key] for flow in flows]
 
 
 class SharedBookings:
