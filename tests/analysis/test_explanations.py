@@ -1,7 +1,5 @@
 """Each error is really raised, so a pattern can't drift from PyTorch's wording."""
 
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -88,10 +86,6 @@ def test_other_errors_get_no_guess():
     assert failure(lambda: 1 / 0).diagnosis.advice == ""
 
 
-@pytest.mark.skipif(
-    torch.__version__ < "2.12" and sys.version_info >= (3, 13),
-    reason="PyTorch can't pickle the error's frames there, and raises a TypeError instead",
-)
 def test_a_distributed_checkpoints_error_gives_its_cause_once_and_no_frames(tmp_path):
     def load_another_key():
         import torch.distributed.checkpoint as dcp

@@ -1,6 +1,5 @@
 """What lesson 11 says about PyTorch without showing it, and the counts behind its picture."""
 
-import sys
 import warnings
 
 import pytest
@@ -158,10 +157,6 @@ def save_while_rank_one_fails(folder):
         dcp.save(sharded().state_dict(), storage_writer=FullDisk(folder))
 
 
-@pytest.mark.skipif(
-    torch.__version__ < "2.12" and sys.version_info >= (3, 13),
-    reason="PyTorch can't pickle the error's frames there, and raises a TypeError instead",
-)
 def test_an_unfinished_checkpoint_has_no_index(tmp_path):
     launch(save_while_rank_one_fails, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["__0_0.distcp"]

@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from ddplab.instrument import newer_names, simulated_gpus
+from ddplab.instrument import newer_names, older_faults, simulated_gpus
 from ddplab.instrument.endings import ending_of
 from ddplab.instrument.link import EmulatedLink
 from ddplab.instrument.watching import watching
@@ -101,6 +101,7 @@ def main(folder: LaunchFolder, rank: Rank, send: Sender) -> None:
                 children.refuse_own_ranks()
             else:
                 newer_names.add()
+                older_faults.mend()
             link = spec.network and EmulatedLink(spec.network, folder.bookings, rank)
             with watching(rank, send, sites, spec.began, spec.in_outline, spec.findings, link):
                 send(Started(pid))

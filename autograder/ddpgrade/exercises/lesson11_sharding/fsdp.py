@@ -15,6 +15,8 @@ from ddpgrade.kit.words import brief, listed
 
 _WORDS, _LEARNING_RATE = 11, 0.05
 _MESH_NAMES = ("shards",)  # which the default mesh lacks
+_TWO_UNITS = "embed and head share their weight, but are in two units."
+_ONE_UNIT = "Tying them again afterwards doesn't help. Which unit could take both?"
 _BAD_UNITS = [
     Crash(
         raised("does not support containers"),
@@ -28,12 +30,7 @@ _BAD_UNITS = [
         "A call takes every parameter below its module. Do your calls go from the inside out?",
         show="all",
     ),
-    Crash(
-        raised("already managed by another FSDP group"),
-        "embed and head share their weight, but are in two units.",
-        "Tying them again afterwards doesn't help. Which unit could take both?",
-        show="all",
-    ),
+    Crash(raised("already managed by another FSDP group"), _TWO_UNITS, _ONE_UNIT, show="all"),
 ]
 
 
@@ -82,6 +79,7 @@ class Sharded(NamedTuple):
     on_the_mesh: bool = True
     whole: Sequence[int] = ()  # the most blocks seen whole at once
     weights: Tensor = torch.empty(0)  # after training
+    tied_while_running: bool = True  # torch 2.10 lets two units each gather a copy
 
 
 def _batches(words: Tensor) -> list[Batch]:
@@ -112,9 +110,17 @@ def _shard_and_train(answer: Answer, model: Stack, words: Tensor) -> Sharded:
     for layer in model.blocks.modules():
         if isinstance(layer, nn.Linear):
             layer.register_forward_pre_hook(look)
+    used: list[Tensor] = []
+    for end in (model.embed, model.head):
+        end.register_forward_pre_hook(lambda module, _: used.append(module.weight))
     optimizer = torch.optim.SGD(model.parameters(), lr=_LEARNING_RATE)
     list(updates(model, _batches(words), nn.CrossEntropyLoss(), optimizer))
-    return Sharded(tied=tied, whole=max(seen, key=len), weights=gathered(model.parameters()))
+    return Sharded(
+        tied=tied,
+        whole=max(seen, key=len),
+        weights=gathered(model.parameters()),
+        tied_while_running=all(weight is used[0] for weight in used),
+    )
 
 
 @exercise(
@@ -140,6 +146,7 @@ def shard_model(trial: Trial) -> None:
             for rank, found in enumerate(results):
                 _judge_units(found, tied, rank)
                 if not close(found.weights, weights_of(alone)):
+                    expect(found.tied_while_running or not tied, _TWO_UNITS, _ONE_UNIT)
                     raise Wrong(
                         "the sharded model doesn't train as one process would.",
                         f"After two steps on {trial.world_size} ranks, the weights differ.",
